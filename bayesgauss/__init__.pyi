@@ -13,7 +13,7 @@ from .estimators.mixture import BayesianMixtureClassifier as BayesianMixtureClas
 from .evaluation.comparison import compare as compare
 from .evaluation.importance import feature_importance as feature_importance
 from .evaluation.sensitivity import prior_sensitivity as prior_sensitivity
-from .fitting.pure_search import automatic_prior as automatic_prior
+from .fitting.tuning.pure_search import automatic_prior as automatic_prior
 from .functional import class_statistics as class_statistics
 from .functional import conjugate_posterior as conjugate_posterior
 from .functional import log_density as log_density

@@ -16,23 +16,17 @@ import pandas as pd
 import psutil
 from jaxtyping import Float
 
-from bayesgauss.data.labels import Labels, label_rows
-from bayesgauss.data.rows import LabeledRows
-from bayesgauss.data.schema import MAX_LEVELS, Schema, Table, sort_levels
+from bayesgauss.data.labels import label_rows
+from bayesgauss.data.schema import MAX_LEVELS, Schema, sort_levels
 from bayesgauss.data.tables import is_numeric_text, read_training_table, validate_not_identifier
 from bayesgauss.estimators.base import BaseClassifier
 from bayesgauss.estimators.streaming import StreamingClassifier
 from bayesgauss.fitting.conjugate import validate_finite
-from bayesgauss.fitting.extreme_rows import (
-    ExtremeValueError,
-    describe_extreme_value,
-    validate_pooled_variance,
-)
-from bayesgauss.fitting.prediction import predict_rows
 from bayesgauss.fitting.result import FitResult, get_fit_result
 from bayesgauss.fitting.settings import Settings
-from bayesgauss.fitting.streaming import fit_summary
-from bayesgauss.fitting.summary import Summary, summarize_batch
+from bayesgauss.fitting.streaming import fit_batch
+from bayesgauss.fitting.summaries.intake import Batch, merge_batches, summarize_batch
+from bayesgauss.model.prediction import predict_rows
 
 try:
     import dask
@@ -43,8 +37,6 @@ except ModuleNotFoundError as error:
     raise
 
 __all__ = ["fit", "predict_proba"]
-
-type _RowReader = Callable[..., tuple[Labels, Table, LabeledRows]]
 
 _FAN_IN = 4  # summaries that one merge task holds at once
 # The output tasks of a data frame's shuffles. Indexing or rechunking an array does not match.
@@ -103,18 +95,10 @@ def fit[Classifier: StreamingClassifier](
     _validate_classifier(estimator)
     settings, X = estimator.read_settings(), _partition_by_rows(X)
     categorical = _select_categorical_columns(X, estimator.categorical_features)
-    read_rows = partial(_read_partition, categorical, estimator.unlabeled_value)
-    map_partitions = partial(_map_aligned_partitions, X=X, y=y, sample_weight=sample_weight)
-    summaries = map_partitions(partial(_summarize_partition, settings, read_rows))
-    summary = _reduce_in_tree(Summary.merge, summaries)
-    try:  # a partition can be too small to show that one of its rows is extreme
-        validate_pooled_variance(summary.statistics, summary.reservoir.sample.rows, summary.schema)
-    except ExtremeValueError as error:
-        raise_in_partition = partial(_raise_for_value, error.column, error.value, read_rows)
-        dask.compute(*map_partitions(raise_in_partition))
-        raise
-    result = fit_summary(settings, summary)
-    validate_finite(result.best_model, summary)
+    summarize = partial(_summarize_partition, settings, categorical, estimator.unlabeled_value)
+    batches = _map_aligned_partitions(summarize, X, y=y, sample_weight=sample_weight)
+    result = fit_batch(settings, _reduce_in_tree(partial(merge_batches, settings), batches))
+    validate_finite(result.best_member, result.summary)
     estimator.fit_result_ = dataclasses.replace(result, unlabeled_value=estimator.unlabeled_value)
     return estimator
 
@@ -185,23 +169,14 @@ def _reduce_in_tree(merge: Callable[[Any, Any], Any], parts: list[Delayed]) -> A
 # The work on one partition.
 
 
-def _read_partition(
-    categorical_features: Any, unlabeled_value: Any, X: Any, y: Any, sample_weight: Any
-) -> tuple[Labels, Table, LabeledRows]:
-    table = read_training_table(X, categorical_features, min_rows=0)
-    classes, rows = label_rows(table, X, y, sample_weight, None, unlabeled_value)
-    return classes, table, rows
-
-
-def _summarize_partition(settings: Settings, read_rows: _RowReader, **parts: Any) -> Summary:
-    return summarize_batch(settings, *read_rows(**parts))
-
-
-def _raise_for_value(column: int, value: float, read_rows: _RowReader, **parts: Any) -> None:
-    """Raise ``ValueError``, naming the row, if this partition has the extreme ``value``."""
-    _, table, rows = read_rows(**parts)
-    if ((rows.values[:, column] == value) & (rows.weights > 0)).any():
-        raise ValueError(describe_extreme_value(table.schema, column, value, rows))
+def _summarize_partition(
+    settings: Settings, categorical_features: Any, unlabeled_value: Any, index: int, **parts: Any
+) -> Batch:
+    table = read_training_table(X := parts["X"], categorical_features, min_rows=0)
+    classes, rows = label_rows(table, X, parts["y"], parts["sample_weight"], None, unlabeled_value)
+    summary, isolated = summarize_batch(settings, classes, table.schema, rows)
+    located = [each._replace(location=f"{each.location} of partition {index}") for each in isolated]
+    return Batch(summary, located)
 
 
 def _predict_partition(X: Float[np.ndarray, "N D"] | pd.DataFrame, result: FitResult) -> Any:
@@ -263,7 +238,7 @@ def _validate_text_column(schema: Schema, index: int, counts: pd.Series) -> None
 
 
 def _map_aligned_partitions(function: Callable[..., Any], X: Any, **vectors: Any) -> list[Delayed]:
-    """Return a lazy ``function(X=..., **vectors)`` for each partition of ``X``.
+    """Return a lazy ``function(index, X=..., **vectors)`` for each partition of ``X``.
 
     Each call receives the same rows of ``X`` and of every vector. Raise ``ValueError`` if that
     cannot be guaranteed.
@@ -283,7 +258,7 @@ def _apply_to_partition[Result](
     try:
         _validate_indexes(parts)
         with _retain_freed_memory():
-            return function(**parts)
+            return function(index, **parts)
     except ValueError as error:
         raise ValueError(f"In partition {index}: {error}") from None
 

@@ -33,6 +33,7 @@ from bayesgauss.core.discriminant import (
     StackedDiscriminant,
     get_members,
 )
+from bayesgauss.core.features import find_levels
 from bayesgauss.core.maximum_likelihood import estimate_maximum_likelihood
 from bayesgauss.core.sampling import NoiseSource, sample_rows
 from bayesgauss.core.scoring import OUTPUTS, Precautions, prepare_any_scorer
@@ -360,7 +361,18 @@ def _compute_output(
             raise ValueError(_X64_MESSAGE.format("The class means are"))
         X = X.astype(jnp.float64)
     scorer = prepare_any_scorer(_cast_tree(discriminant, X.dtype))
-    result = OUTPUTS[output](scorer, X.reshape(-1, column_count), Precautions(True, max_missing))
+    rows = X.reshape(-1, column_count)
+
+    def score_rows(max_missing: int) -> Array:
+        return OUTPUTS[output](scorer, rows, Precautions(True, max_missing))
+
+    member = max(members, key=lambda each: each.indicator_count)
+    if (features := member.features) is None or not (indicator_count := member.indicator_count):
+        result = score_rows(max_missing)
+    else:  # a missing level is a missing value in each of its column's indicators
+        has_missing_level = (find_levels(features, rows) == indicator_count).any()
+        branches = (partial(score_rows, max_missing + count) for count in (indicator_count, 0))
+        result = jax.lax.cond(has_missing_level, *branches)
     return result.reshape(X.shape[:-1] + result.shape[1:])
 
 

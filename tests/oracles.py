@@ -107,8 +107,15 @@ def compute_logits_by_row(discriminant, X):
     is_stack = isinstance(discriminant, bg.StackedDiscriminant)
     members = discriminant.members if is_stack else [discriminant]
     weights = discriminant.weights if is_stack else [1 / discriminant.temperature]
-    scores = [[compute_class_log_densities(member, row) for row in X] for member in members]
-    return discriminant.log_prior + np.tensordot(weights, scores, 1)
+    redundancy = np.maximum((~np.isnan(X)).sum(1, keepdims=True) - 1, 0) / (X.shape[1] - 1)
+    scores = 0
+    for weight, member in zip(weights, members, strict=True):
+        gain = member.temperature / (1 + (member.temperature - 1) * redundancy)
+        scores += weight * gain * [compute_class_log_densities(member, row) for row in X]
+    if is_stack:
+        ratio = np.exp(scores - scores.max(1, keepdims=True))
+        scores = np.log(ratio + discriminant.min_likelihood_ratio * (1 - ratio))
+    return discriminant.log_prior + scores
 
 
 def insert_missing_values(X, fraction, seed=0):

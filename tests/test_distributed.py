@@ -337,14 +337,17 @@ def test_typo_is_named_in_a_column_with_more_values_than_the_level_limit():
         distributed.fit(bg.GaussianClassifier(), dd.from_pandas(X, 2), X.index % 2)
 
 
-@pytest.mark.parametrize(("row", "location"), [(0, "1: .* row 0"), (50, "2: .* row 49")])
-def test_extreme_row_raises_only_for_tied_covariance(rows, row, location):
+@pytest.mark.parametrize(
+    ("row", "location"), [(0, "one of the parts"), (50, "row 49 of partition 2")]
+)
+def test_row_with_an_isolated_value_is_left_out(rows, covariance_type, row, location):
     X, y = rows
+    expected = bg.GaussianClassifier(covariance_type).fit(np.delete(X, row, 0), np.delete(y, row))
     X[row, 1] = 999_999_999
     chunked = da.from_array(X, chunks=(ROW_COUNTS, 3))
-    with pytest.raises(ValueError, match=rf"In partition {location}, so far .* tied"):
-        distributed.fit(bg.GaussianClassifier("tied"), chunked, y)
-    assert np.isfinite(distributed.fit(bg.GaussianClassifier(), chunked, y).predict_proba(X)).all()
+    with pytest.warns(UserWarning, match=f"Column 1 is 999999999 in {location},"):
+        model = distributed.fit(bg.GaussianClassifier(covariance_type), chunked, y)
+    np.testing.assert_allclose(model.covariances_, expected.covariances_, **TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -115,12 +115,6 @@ def copy_to_host(tree: Any) -> Any:
     return map_leaves(lambda x: sys.modules["jax"].device_get(x) if is_jax_array(x) else x, tree)
 
 
-def view_if_on_cpu(X: Array) -> Array:
-    """Return a NumPy view, not a copy, of a JAX array on one CPU device; leave others alone."""
-    is_on_cpu = is_jax_array(X) and [device.platform for device in X.devices()] == ["cpu"]
-    return np.asarray(X) if is_on_cpu else X
-
-
 def run_on_device(kernel: Kernel, *arguments: Any) -> Any:
     """Run ``kernel`` compiled, with float64 enabled and only explicit transfers."""
     if not can_compile():
@@ -173,7 +167,7 @@ def device_kernel(function: Callable[..., Any], to_host: bool = False) -> Callab
     return run_kernel
 
 
-# For results that the host needs: statistics, indices and scores, but never the rows' values.
+# For results that the host needs: statistics, indices, scores and sampled rows.
 device_reduction = partial(device_kernel, to_host=True)
 
 

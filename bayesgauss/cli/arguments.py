@@ -15,6 +15,7 @@ MODEL_OPTIONS = {
     "n_components": ("--components", ("mixture",)),
     "tail_df": ("--tail-df", ("mixture",)),
     "feature_transform": ("--feature-transform", ("mixture",)),
+    "isolated_values": ("--isolated-values", (*_SINGLE_GAUSSIAN_METHODS, "mixture", "auto")),
 }
 
 
@@ -148,6 +149,11 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--feature-transform", choices=("asinh",), help="of a mixture's skewed features"
+    )
+    group.add_argument(
+        "--isolated-values",
+        choices=("missing", "keep"),
+        help="what a value far from all others of its column is (default: missing)",
     )
 
 

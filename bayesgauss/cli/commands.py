@@ -156,7 +156,7 @@ def _sample_posterior(model: Any, arguments: Namespace) -> Any:
         )
     result = get_fit_result(model)
     if arguments.train is None:
-        if result.best_model.latent:
+        if result.best_member.latent:
             raise ValueError(
                 f"--interval needs the training rows of {arguments.model}, which has missing "
                 "values, components or heavy tails. Pass --train FILE and --label COLUMN."

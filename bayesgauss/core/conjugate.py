@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from bayesgauss.backend import Array, get_backend, pytree, register_if_jax_is_imported, static
 from bayesgauss.core.density import compute_log_gamma_ratio
@@ -210,6 +210,15 @@ def compute_log_prior(count: Array, method: EstimationMethod, class_prior: Array
     log_weight = compute_log_class_weight(count, method, class_prior)
     xp = get_backend(log_weight)
     return log_weight - xp.log(xp.exp(log_weight).sum())
+
+
+def compute_log_component_weight(
+    count: Float[Array, "M"], component_class: Int[Array, "M"]
+) -> Float[Array, "M"]:
+    """Return each component's log probability within its class, under a Dirichlet(1) prior."""
+    xp = get_backend(count)
+    total = xp.sum_by_index(component_class, count + 1, len(count))
+    return xp.log((count + 1) / total[component_class])
 
 
 def create_discriminant(

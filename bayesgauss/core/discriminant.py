@@ -43,6 +43,8 @@ class Discriminant(Structured):
         The log probability of each categorical level in each class.
     requires_x64 : bool
         Whether the means are too far from zero, for their variance, to be held in float32.
+    adapts_temperature : bool
+        Whether the temperature falls with the number of observed values, to 1 for a single one.
     """
 
     log_prior: Float[Array, "K"]
@@ -58,6 +60,7 @@ class Discriminant(Structured):
     features: FeatureMap | None = None
     level_log_probability: Float[Array, "K L"] | None = None
     requires_x64: bool = static(False)
+    adapts_temperature: bool = static(False)
 
     @property
     def active(self) -> Bool[Array, "D"]:
@@ -68,6 +71,10 @@ class Discriminant(Structured):
     def column_count(self) -> int:
         """The number of columns in a row, before any indicators are appended."""
         return self.mean.shape[-1] if self.features is None else len(self.features.level_counts)
+
+    @property
+    def indicator_count(self) -> int:
+        return self.mean.shape[-1] - self.column_count
 
 
 @pytree
@@ -80,11 +87,15 @@ class StackedDiscriminant:
     members : tuple of Discriminant
         The first provides densities and samples, which the weighted sum does not have.
     weights : (J,)
+        Of the members' log-densities of a complete row, so they include the temperatures.
+    min_likelihood_ratio : (K,) or None
+        The least ratio of each class's likelihood to the largest, in the class probabilities.
     """
 
     log_prior: Float[Array, "K"]
     members: tuple[Discriminant, ...]
     weights: Float[Array, "J"]
+    min_likelihood_ratio: Float[Array, "K"] | None = None
 
 
 def get_members(discriminant: Discriminant | StackedDiscriminant) -> tuple[Discriminant, ...]:

@@ -29,6 +29,7 @@ class FeatureMap:
         A column with a positive ``scale`` becomes asinh((x − center) / scale).
     level_frequency : (L,) or None
         If given, an indicator for each level is appended; a missing value gives these instead.
+        They are NaN where the indicators of a missing value are to be marginalised.
     """
 
     level_counts: tuple[int, ...] = static()

@@ -1,6 +1,6 @@
 """Leave-one-out densities in closed form, for one prior or for several strengths at once.
 
-Removing weight w of row x from its component y lowers κ and ν, scales e = x − m_y by κ / (κ − w),
+Removing weight w of row x from its class y lowers κ and ν, scales e = x − m_y by κ / (κ − w),
 and subtracts a multiple β of e eᵀ from scale matrices: from the row's own, and from every other
 through the automatic prior's pooled covariance. Sherman and Morrison's formula does the rest.
 
@@ -10,18 +10,22 @@ Arrays are (M, L, N), or (M, L, B, N) with the block axis of ``density``, for L 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bayesgauss.backend import Array, get_backend, pytree, static
 from bayesgauss.core.conjugate import (
     EstimationMethod,
     Posterior,
     compute_density_shape,
+    compute_log_component_weight,
     diagonalize_factor,
 )
 from bayesgauss.core.density import (
+    LogDensityCoefficients,
     compute_coefficients,
     compute_log_density_drop,
     compute_outlier_score,
@@ -29,16 +33,16 @@ from bayesgauss.core.density import (
 )
 from bayesgauss.core.discriminant import Discriminant, sum_components
 from bayesgauss.core.marginal import marginalize, multiply_pairs
-from bayesgauss.core.scoring import Precautions, compute_expanded_distances, select_center
+from bayesgauss.core.scoring import Precautions, compute_expanded_distances
 from bayesgauss.core.shrinkage import (
     PriorTarget,
     compute_mean_only_posterior,
-    compute_pooling_fraction,
     compute_prior_covariance,
     compute_prior_df,
 )
-from bayesgauss.core.statistics import ClassStatistics, compute_class_variances
+from bayesgauss.core.statistics import ClassStatistics, select_center
 from bayesgauss.core.structure import (
+    Structure,
     compute_log_determinant,
     compute_whitener,
     multiply_stack,
@@ -60,7 +64,7 @@ class Downdate:
     posterior: Posterior  # only for counts and sizes; it holds no scale
     df: Float[Array, "C L"]
     log_det: Float[Array, "C L"]
-    pooling: Float[Array, "C L"] | None  # the multiple of each scatter that is in the prior's scale
+    pooling: Float[Array, "L"] | None  # the multiple of each scatter that is in the prior's scale
     center: Float[Array, "D"]
     whitener: Float[Array, "D D"] | None
     location: Float[Array, "M D"]  # the means, centered and whitened
@@ -69,53 +73,21 @@ class Downdate:
     complement: Float[Array, "L"] | None
     dimension: Float[Array, ""]
     method: EstimationMethod = static()
-    tail_df: Float[Array, "#L"] | None = None
-    component_class: Int[Array, "M"] | None = None
-    class_count: int = static(0)
+    tail_df: Float[Array, ""] | None = None
+    component_class: Int[Array, "M"] | None = None  # rows cannot be removed from a mixture
     discriminant: Discriminant | None = None  # with the whitener of Ψ, to marginalise
 
 
 class Removal(NamedTuple):
-    """What each row contributes to up to S components, the largest first."""
+    """The weight that each row takes out of its class."""
 
-    component: Int[Array, "N S"]
-    weight: Float[Array, "N S"]
+    labels: Int[Array, "N"]
+    weight: Float[Array, "N"]
 
 
 def subtract_weight(total: Array, removed: Array) -> Array:
     """Return the weight that remains, and exactly zero where that is only rounding error."""
     return get_backend(total, removed).where(removed < total * (1 - 1e-12), total - removed, 0)
-
-
-def _compute_distances(downdate: Downdate, X: Float[Array, "N D"]) -> Float[Array, "M L B N"]:
-    """Return aΨ⁻¹a for a = x − m, given a dense basis for each component."""
-    xp, basis = get_backend(X), downdate.basis
-    offset = whiten_vectors(basis, downdate.location)
-    if downdate.discriminant is not None:  # the basis is its triangular whitener
-        return xp.compute_triangular_distances(basis, offset, X)[:, None, None]
-    projected = multiply_stack(basis, X.T)
-    projected -= offset[:, :, None]
-    projected *= projected
-    return xp.matmul(downdate.precision, projected)[:, :, None]
-
-
-def _approximate_inner_products(
-    downdate: Downdate,
-    X: Float[Array, "N D"],
-    residual: Float[Array, "N D"],
-    assigned: Int[Array, "N"],
-) -> list[Float[Array, "#M L B N"]]:
-    """Return the same products for a mixture, but those with b under the row's own Ψ.
-
-    They matter only where the pooled covariance dominates, and there every Ψ is alike.
-    """
-    xp, basis = get_backend(X), downdate.basis[assigned]
-    projected = xp.matmul(basis, residual[:, :, None]).mT
-    weighted = downdate.precision[assigned] * projected
-    solved = xp.matmul(weighted, basis).transpose(1, 2, 0)  # Ψ⁻¹b, as (L, D, N)
-    cross = (solved * X.T).sum(1) - xp.matmul(downdate.location, solved).swapaxes(0, 1)
-    residual_distance = (weighted * projected).sum(2).T[None, :, None]
-    return [_compute_distances(downdate, X), residual_distance, cross[:, :, None]]
 
 
 def _compute_inner_products(
@@ -132,16 +104,22 @@ def _compute_inner_products(
             else multiply_stack(basis, rows.T)
         )
 
-    a = project_rows(X) - whiten_vectors(basis, location)[:, :, None]
+    offset, structure = whiten_vectors(basis, location), downdate.posterior.structure
+    is_triangular = basis.ndim == 3 and downdate.discriminant is not None
+    if residual is None and is_triangular and downdate.complement is None and not structure.shared:
+        return [xp.compute_triangular_distances(basis, offset, X)[:, None, None]]
+    a = project_rows(X) - offset[:, :, None]
     pairs = multiply_pairs(a, None if residual is None else project_rows(residual))
-    if not downdate.posterior.structure.dense:
+    if not structure.dense:
         pairs = pairs[:2]
-    if downdate.posterior.structure.form == "diagonal":
+    if structure.form == "diagonal":
         return [downdate.precision[..., None] * each[:, None] for each in pairs]
     products = [xp.matmul(downdate.precision, each) for each in pairs]
-    if downdate.complement is not None and residual is not None:
-        cross = (X * residual).sum(1) - xp.matmul(location, residual.T)
-        totals = compute_expanded_distances(location, X), xp.square(residual).sum(1)[None], cross
+    if downdate.complement is not None:
+        totals = [compute_expanded_distances(location, X)]
+        if residual is not None:
+            cross = (X * residual).sum(1) - xp.matmul(location, residual.T)
+            totals += [xp.square(residual).sum(1)[None], cross]
         products = [
             each + downdate.complement[:, None] * total[:, None]
             for each, total in zip(products, totals, strict=True)
@@ -149,126 +127,159 @@ def _compute_inner_products(
     return [each[:, :, None] for each in products]
 
 
-def compute_held_out_scores(
+class _Products(NamedTuple):
+    """Inner products of a = x − m and of the row's residual b from its own class."""
+
+    terms: list[Float[Array, "M L B N"]]  # aΨ⁻¹a, then bΨ⁻¹b and aΨ⁻¹b where they are needed
+    log_det: Float[Array, "C L #N"]
+    dimension: Float[Array, "#N"]
+
+
+class _Density(NamedTuple):
+    """A component's density, and the squared distances of rows from it."""
+
+    coefficients: LogDensityCoefficients  # the constant includes the determinant
+    distance: Float[Array, "M L B N"]
+    has_rows: Bool[Array, "M L #N"]
+
+
+def _measure_rows(
+    downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, "N"] | None, max_missing: int
+) -> _Products:
+    """Measure rows from every mean; given ``labels``, also their residuals from their own."""
+    xp, X = get_backend(X), X - downdate.center
+    X = X if downdate.whitener is None else xp.matmul(X, downdate.whitener.T)
+    residual = None if labels is None else X - downdate.location[labels]
+    log_det = downdate.log_det[:, :, None]
+    if max_missing and downdate.discriminant is not None:
+        terms, change, dimension = marginalize(
+            downdate.discriminant, downdate.location, X, max_missing, residual
+        )
+        return _Products(list(terms[:, :, None]), log_det + change[:, None], dimension)
+    return _Products(_compute_inner_products(downdate, X, residual), log_det, downdate.dimension)
+
+
+def _select_own_class(per_class: Array, labels: Int[Array, "N"]) -> Array:
+    """Take each row's own class from (C, ..., 1) or (C, ..., N)."""
+    index = (labels % len(per_class)).reshape(*[1] * (per_class.ndim - 1), -1)
+    return get_backend(per_class, labels).take_along_axis(per_class, index, axis=0)
+
+
+def _create_density(downdate: Downdate, products: _Products, kappa: Array, df: Array) -> _Density:
+    xp, posterior = get_backend(products.terms[0]), downdate.posterior
+    student_df, factor = compute_density_shape(
+        posterior, downdate.method, kappa, df, downdate.tail_df
+    )
+    coefficients = compute_coefficients(posterior.structure, student_df, factor, products.dimension)
+    exists = (factor > 0) & (factor < xp.inf)  # an improper prior may leave no density
+    constant = xp.where(exists, coefficients.constant, -xp.inf) - products.log_det / 2
+    has_rows = exists & (kappa > posterior.prior_kappa)
+    return _Density(coefficients._replace(constant=constant), products.terms[0], has_rows)
+
+
+def _subtract_outer_product(
+    structure: Structure, products: _Products, beta: Array, overflow_safe: bool
+) -> _Products:
+    """Restate the products under Ψ − βbbᵀ."""
+    xp, terms, beta = get_backend(products.terms[0]), products.terms, beta[..., None, :]
+    leverage = xp.minimum(beta * terms[1], 1 - MIN_REMAINING_DETERMINANT)
+    remaining = 1 - leverage
+    if structure.dense:
+        distance = terms[0] + beta * xp.square(terms[2]) / remaining
+    else:
+        distance = terms[0] / remaining
+    multiplicity = products.dimension if structure.form == "scalar" else 1
+    change = multiplicity * sum_log1p(leverage / remaining, overflow_safe)
+    return _Products([distance], products.log_det - change, products.dimension)
+
+
+def _compute_remaining_kappa(posterior: Posterior, removal: Removal) -> tuple[Array, Array]:
+    """Return κ of each row's class without the row, and the factor on the row's residual."""
+    kappa = posterior.prior_kappa + subtract_weight(posterior.count[removal.labels], removal.weight)
+    scale = posterior.kappa[removal.labels] / replace_zeros(kappa)
+    return kappa, get_backend(kappa).where(kappa > 0, scale, 0)
+
+
+def compute_leverage(
+    precautions: Precautions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal
+) -> Float[Array, "N L 1"]:
+    """Return the fraction of its own class's determinant that each row accounts for."""
+    distance = _measure_rows(downdate, X, None, precautions.max_missing).terms[0]
+    beta = removal.weight * _compute_remaining_kappa(downdate.posterior, removal)[1]
+    return (beta * _select_own_class(distance, removal.labels).max(2)).T
+
+
+def _evaluate_without_rows(
+    evaluate: Callable[[_Density, Array], Array],
+    precautions: Precautions,
     downdate: Downdate,
     X: Float[Array, "N D"],
     removal: Removal,
-    precautions: Precautions,
-    output: str = "log_density",
-) -> Float[Array, "M L N"]:
-    """Return each component's "log_density" or "outlier_score" of rows that are removed from it.
+) -> Float[Array, "K L N"]:
+    """Return ``evaluate(density, dimension)`` for each class's density without each row."""
+    xp, posterior, (labels, weight) = get_backend(X), downdate.posterior, removal
+    structure, overflow_safe = posterior.structure, precautions.overflow_safe
+    changes_others = structure.shared or downdate.pooling is not None
+    products = _measure_rows(
+        downdate, X, labels if changes_others else None, precautions.max_missing
+    )
+    kappa, residual_scale = _compute_remaining_kappa(posterior, removal)
+    removed_df = weight * structure.get_df_per_row(posterior.active_count)
+    df = _select_own_class(downdate.df[:, :, None], labels) - removed_df
+    beta = (weight * residual_scale)[None, None]
+    pooling = 0 if downdate.pooling is None else downdate.pooling[:, None]
 
-    The output "leverage" is (1, L, N): the fraction of its own determinant that a row accounts for.
-    """
-    xp, posterior, pooling = get_backend(X), downdate.posterior, downdate.pooling
-    structure, components, weights = posterior.structure, removal.component.T, removal.weight.T
-    X = X - downdate.center
-    X = X if downdate.whitener is None else xp.matmul(X, downdate.whitener.T)
-    changes_others = structure.shared or pooling is not None or downdate.complement is not None
-    residual = X - downdate.location[components[0]] if changes_others else None
-    log_det, dimension = downdate.log_det[:, :, None], downdate.dimension
-    if precautions.max_missing and downdate.discriminant is not None:
-        products, change, dimension = marginalize(
-            downdate.discriminant, downdate.location, X, precautions.max_missing, residual
-        )
-        products, log_det = list(products[:, :, None]), log_det + change[:, None]
-    elif downdate.component_class is not None and residual is not None:
-        products = _approximate_inner_products(downdate, X, residual, components[0])
-    elif structure.dense and residual is None:
-        products = [_compute_distances(downdate, X)]
-    else:
-        products = _compute_inner_products(downdate, X, residual)
-    df_per_row = structure.get_df_per_row(posterior.active_count)
-    tail_df = None if downdate.tail_df is None else downdate.tail_df[:, None]
+    own = products._replace(
+        terms=[_select_own_class(products.terms[0], labels)] * 3,
+        log_det=_select_own_class(products.log_det, labels),
+    )
+    own = _subtract_outer_product(structure, own, beta * (1 + pooling), overflow_safe)
+    own = own._replace(terms=[own.terms[0] * xp.square(residual_scale)])
+    own_scores = evaluate(_create_density(downdate, own, kappa, df), products.dimension)
 
-    def evaluate_density(
-        kappa: Array,
-        df: Array,
-        log_det: Array,
-        beta: Array | None,
-        products: list[Array],
-        scale: Array = 1.0,
-    ) -> Array:
-        distance = products[0]
-        if beta is not None:
-            leverage = xp.minimum(beta[..., None, :] * products[1], 1 - MIN_REMAINING_DETERMINANT)
-            if output == "leverage":
-                return leverage.max(2)
-            remaining = 1 - leverage
-            if structure.dense:
-                distance = distance + beta[..., None, :] * xp.square(products[2]) / remaining
-            else:
-                distance = distance / remaining
-            multiplicity = dimension if structure.form == "scalar" else 1
-            log_det = log_det - multiplicity * sum_log1p(
-                leverage / remaining, precautions.overflow_safe
-            )
-        student_df, factor = compute_density_shape(posterior, downdate.method, kappa, df, tail_df)
-        coefficients = compute_coefficients(structure, student_df, factor, dimension)
-        coefficients = coefficients._replace(rate=coefficients.rate * scale)
-        drop = compute_log_density_drop(coefficients, distance, precautions.overflow_safe)
-        exists = (factor > 0) & (factor < xp.inf)  # an improper prior may leave no density
-        if output == "outlier_score":
-            score = compute_outlier_score(structure, coefficients, drop, dimension)
-            return xp.where(exists & (kappa > posterior.prior_kappa), score, xp.inf)
-        return xp.where(exists, coefficients.constant, -xp.inf) - log_det / 2 - drop
+    if changes_others:
+        beta = beta * (structure.shared + pooling)
+        products = _subtract_outer_product(structure, products, beta, overflow_safe)
+    df = df if structure.shared else downdate.df[:, :, None]
+    density = _create_density(downdate, products, posterior.kappa[:, None, None], df)
+    scores = evaluate(density, products.dimension)
+    return xp.set_at(scores, (labels, slice(None), xp.arange(X.shape[0])), own_scores[0].T)
 
-    def select_rows(per_component: Array, component: Array) -> Array:
-        """Take each row's own component from (C, ..., 1) or (C, ..., N)."""
-        index = (component % len(per_component)).reshape(*[1] * (per_component.ndim - 1), -1)
-        return xp.take_along_axis(per_component, index, axis=0)
 
-    rows, scores = xp.arange(X.shape[0]), None
-    for component, weight in zip(components, weights, strict=True):
-        kappa = posterior.prior_kappa + subtract_weight(posterior.count[component], weight)
-        residual_scale = xp.where(kappa > 0, posterior.kappa[component] / replace_zeros(kappa), 0)
-        assigned_pooling = 0 if pooling is None else select_rows(pooling[:, :, None], component)
-        df = select_rows(downdate.df[:, :, None], component) - weight * df_per_row
-        beta = (weight * residual_scale)[None, None]
-        assigned = evaluate_density(
-            kappa,
-            df,
-            select_rows(log_det, component),
-            beta * (1 + assigned_pooling),
-            [select_rows(products[0], component)] * 3,
-            xp.square(residual_scale),
-        )
-        if output == "leverage":
-            return assigned
-        if scores is not None:  # padding repeats an earlier component
-            assigned = xp.where(weight > 0, assigned, select_rows(scores, component))
-        else:
-            scores = evaluate_density(
-                posterior.kappa[:, None, None],
-                df if structure.shared else downdate.df[:, :, None],
-                log_det,
-                beta * (structure.shared + assigned_pooling) if changes_others else None,
-                products,
-            )
-        scores = xp.set_at(scores, (component, slice(None), rows), assigned[0].T)
-    return scores
+def _compute_log_density(overflow_safe: bool, density: _Density, _: Array) -> Array:
+    drop = compute_log_density_drop(density.coefficients, density.distance, overflow_safe)
+    return density.coefficients.constant - drop
 
 
 def compute_held_out_log_densities(
-    downdate: Downdate, X: Float[Array, "N D"], removal: Removal, precautions: Precautions
-) -> Float[Array, "K L N"]:
-    """Return each class's log-density of rows that are removed from the fit."""
-    scores = compute_held_out_scores(downdate, X, removal, precautions)
-    if (classes := downdate.component_class) is None:
-        return scores
-    xp, rows = get_backend(scores), get_backend(scores).arange(X.shape[0])
-    count = 1 + downdate.posterior.count  # Dirichlet(1) weights
-    total = xp.reduce_segments("sum", count, classes, downdate.class_count)[:, None]
-    total = total + xp.zeros(X.shape[0])
-    scores += xp.log(count)[:, None, None]
-    for component, weight in zip(removal.component.T, removal.weight.T, strict=True):
-        weight = xp.minimum(weight, count[component] - 1)
-        assigned, assigned_class = (component, slice(None), rows), (classes[component], rows)
-        scores = xp.set_at(
-            scores, assigned, scores[assigned] + xp.log1p(-weight / count[component])[:, None]
-        )
-        total = xp.set_at(total, assigned_class, total[assigned_class] - weight)
-    return sum_components(scores, classes, downdate.class_count) - xp.log(total)[:, None]
+    precautions: Precautions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal | None
+) -> Float[Array, "N L K"]:
+    """Return each class's log-density of rows that are removed from the fit, or were not in it."""
+    evaluate = partial(_compute_log_density, precautions.overflow_safe)
+    if removal is not None:
+        return _evaluate_without_rows(evaluate, precautions, downdate, X, removal).T
+    posterior, classes = downdate.posterior, downdate.component_class
+    products = _measure_rows(downdate, X, None, precautions.max_missing)
+    kappa, df = posterior.kappa[:, None, None], downdate.df[:, :, None]
+    scores = evaluate(_create_density(downdate, products, kappa, df), products.dimension)
+    if classes is None:
+        return scores.T
+    scores += compute_log_component_weight(posterior.count, classes)[:, None, None]
+    return sum_components(scores, classes, int(classes[-1]) + 1).T
+
+
+def compute_held_out_outlier_scores(
+    precautions: Precautions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal
+) -> Float[Array, "N L K"]:
+    """Return the outlier scores of removed rows; infinite under a class without rows."""
+
+    def evaluate_score(density: _Density, dimension: Array) -> Array:
+        coefficients, structure = density.coefficients, downdate.posterior.structure
+        drop = compute_log_density_drop(coefficients, density.distance, precautions.overflow_safe)
+        score = compute_outlier_score(structure, coefficients, drop, dimension)
+        return get_backend(score).where(density.has_rows, score, float("inf"))
+
+    return _evaluate_without_rows(evaluate_score, precautions, downdate, X, removal).T
 
 
 def prepare_strengths(
@@ -291,9 +302,7 @@ def prepare_strengths(
     )
     covariance = compute_prior_covariance(posterior, target, diagonal_share)
     whitener, shared_whitener = compute_whitener(covariance, posterior.active), None
-    center = select_center(
-        posterior.mean, 1 / (compute_class_variances(statistics) + target.variance)
-    )
+    center = select_center(posterior.mean)
     location = posterior.mean - center
     if not structure.dense:
         eigenvalues, basis = posterior.scale * xp.square(whitener), whitener
@@ -311,12 +320,11 @@ def prepare_strengths(
         strengths
     )
     log_det = log_det + null_dimension * xp.log(strengths * diagonal_share) + log_jacobian
-    pooling = compute_pooling_fraction(posterior.count, target.is_pooled)[:, None]
     return Downdate(
         posterior=drop_scale(posterior),
         df=posterior.df[:, None] + compute_prior_df(posterior, strengths),
         log_det=log_det + compute_log_determinant(whitener),
-        pooling=pooling * strengths * (1 - diagonal_share),
+        pooling=strengths * (1 - diagonal_share) / posterior.count.sum(),
         center=center,
         whitener=shared_whitener,
         location=location,

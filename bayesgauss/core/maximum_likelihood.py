@@ -56,8 +56,8 @@ def _compute_null_space_floor(
 ) -> Float[Array, "D D"]:
     """Return the pooled variances, projected onto the directions in which no row varies."""
     xp, unit = get_backend(statistics.mean), moments.variance**0.5
-    count = statistics.count * moments.is_inlier
-    within = scale_matrices(statistics.scatter, moments.is_inlier).sum(0) / count.sum()
+    count = statistics.count
+    within = statistics.scatter.sum(0) / count.sum()
     between = STRUCTURES["tied"].compute_outer(count, (statistics.mean - moments.mean) / unit)
     between = between / xp.maximum(count.sum(), get_diagonal(between).max())  # as large as within
     total = restrict_features(within / unit / unit[:, None] + between, statistics.active)
@@ -68,16 +68,21 @@ def _compute_null_space_floor(
 
 
 def estimate_maximum_likelihood(
-    statistics: ClassStatistics, unit_weight: Array = 1.0, tolerance: Array = 0.0
+    statistics: ClassStatistics,
+    unit_weight: Array = 1.0,
+    tolerance: Array = 0.0,
+    pooled: ClassStatistics | None = None,
 ) -> Estimate:
     """Return the exact estimate where it exists.
 
     Directions that are constant over all rows get the same variance in every class, so they do not
     affect the class probabilities. A class of n rows that is singular otherwise gets 1/n of the
-    pooled variances. One row has the weight ``unit_weight``; 0 gives the smallest floor.
+    pooled variances. One row has the weight ``unit_weight``; 0 gives the smallest floor. The
+    floors come from the ``pooled`` statistics, if those are given.
     """
     structure, active, xp = statistics.structure, statistics.active, get_backend(statistics.mean)
-    moments = compute_pooled_moments(statistics)
+    pooled = pooled or statistics
+    moments = compute_pooled_moments(pooled)
     exact = update_prior(NIW(moments.mean, 0.0, 0.0, 0.0), statistics)
     divisor, count = replace_zeros(exact.df), structure.pool_classes(statistics.count)
     df_per_row = replace_zeros(structure.get_df_per_row(exact.active_count))
@@ -100,8 +105,8 @@ def estimate_maximum_likelihood(
         if structure.dense:
             zeros = xp.zeros_like(scale[0])
             null_floor = xp.cond(
-                (is_singular[:, 0] | ~moments.is_inlier).all(),
-                lambda: _compute_null_space_floor(statistics, moments, tolerance),
+                is_singular.all(),
+                lambda: _compute_null_space_floor(pooled, moments, tolerance),
                 zeros,
             )
             scale = scale + scale_matrices(
@@ -113,7 +118,7 @@ def estimate_maximum_likelihood(
         scale = scale + xp.where(
             needs_floor[:, :, None] if structure.dense else needs_floor, class_floor, 0
         )
-        scale = add_jitter(scale, is_singular)  # beside an extreme row, rounding exceeds the floor
+        scale = add_jitter(scale, is_singular)  # a large variance's rounding can exceed the floor
         return scale, compute_whitener(xp.stop_gradient(scale), active)
 
     whitener, is_singular = test_scale(exact.scale)

@@ -26,11 +26,11 @@ from bayesgauss.core.discriminant import (
 )
 from bayesgauss.core.features import find_levels, map_features, sum_level_terms
 from bayesgauss.core.marginal import marginalize
+from bayesgauss.core.statistics import select_center
 from bayesgauss.core.structure import (
     compute_log_determinant,
     get_diagonal,
     multiply_stack,
-    replace_zeros,
     whiten_vectors,
 )
 
@@ -61,26 +61,17 @@ class StackedScorer:
     log_prior: Float[Array, "K 1"]
     members: tuple[Scorer, ...]
     weights: Float[Array, "J"]
+    min_likelihood_ratio: Float[Array, "K"] | None
 
 
 def get_member_scorers(scorer: Scorer | StackedScorer) -> tuple[Scorer, ...]:
     return scorer.members if isinstance(scorer, StackedScorer) else (scorer,)
 
 
-def select_center(mean: Float[Array, "M D"], precision: Float[Array, "#M D"]) -> Float[Array, "D"]:
-    """Return the precision-weighted mean, which a class with an extreme row does not move."""
-    xp = get_backend(mean, precision)
-    # A class of one extreme row has no variance to show it, so its magnitude excludes it.
-    weight = precision * (xp.abs(mean) <= 1e6 * xp.sort(xp.abs(mean), axis=0)[(len(mean) - 1) // 2])
-    weight = xp.where(weight.max(0) > 0, weight / replace_zeros(weight.max(0)), 1)
-    return xp.stop_gradient((weight * mean).sum(0) / weight.sum(0))
-
-
 def prepare_scorer(discriminant: Discriminant) -> Scorer:
     xp, correction = get_backend(discriminant.mean), discriminant.correction
     whitener = _get_whitener(discriminant)
-    scale = xp.abs(get_diagonal(whitener))
-    center = select_center(discriminant.mean, xp.square(scale / replace_zeros(scale.max(0))))
+    center = select_center(discriminant.mean)
     location = discriminant.mean - center
     offset, log_det = whiten_vectors(whitener, location), compute_log_determinant(whitener)
     if correction is not None:
@@ -107,7 +98,9 @@ def prepare_any_scorer(discriminant: Discriminant | StackedDiscriminant) -> Scor
         return prepare_scorer(discriminant)
     log_prior = compute_log_probabilities(discriminant.log_prior[:, None]).T
     members = tuple(map(prepare_scorer, discriminant.members))
-    return StackedScorer(log_prior, members, discriminant.weights)
+    return StackedScorer(
+        log_prior, members, discriminant.weights, discriminant.min_likelihood_ratio
+    )
 
 
 def _get_whitener(discriminant: Discriminant) -> Array:
@@ -215,13 +208,63 @@ def compute_log_densities(
     return (scores + log_jacobian).astype(scorer.offset.dtype, copy=False)
 
 
+def compute_observed_fraction(discriminant: Discriminant, X: Float[Array, "N D"]) -> Array:
+    """Return (m − 1)/(d − 1) for each row that has m of the d columns in use, and 0 if m is 0."""
+    xp, features = get_backend(X, discriminant.mean), discriminant.features
+    is_numeric = discriminant.active[: X.shape[1]]
+    missing_count, column_count = (xp.isnan(X) & is_numeric).sum(1), is_numeric.sum()
+    if features is not None:
+        missing_count += (find_levels(features, X) == features.sizes.sum()).sum(1)
+        column_count += len(features.sizes)
+    return xp.maximum(1 - missing_count / xp.maximum(column_count - 1, 1), 0)
+
+
+def interpolate_temperature(temperature: Array, observed_fraction: Array) -> Array:
+    """A temperature corrects for evidence that is counted twice, which one feature's is not."""
+    return 1 + (temperature - 1) * observed_fraction
+
+
+def _compute_temperature(scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions) -> Array:
+    discriminant = scorer.discriminant
+    may_be_incomplete = precautions.max_missing or discriminant.level_log_probability is not None
+    if not (discriminant.adapts_temperature and may_be_incomplete):
+        return discriminant.temperature
+    fraction = compute_observed_fraction(discriminant, X).astype(discriminant.temperature.dtype)
+    return interpolate_temperature(discriminant.temperature, fraction)
+
+
 def compute_tempered_log_densities(
     scorer: Scorer | StackedScorer, X: Float[Array, "N D"], precautions: Precautions
 ) -> Float[Array, "K N"]:
     if isinstance(scorer, Scorer):
-        return compute_log_densities(scorer, X, precautions) / scorer.discriminant.temperature
-    pairs = zip(scorer.weights, scorer.members, strict=True)
-    return sum(weight * compute_log_densities(each, X, precautions) for weight, each in pairs)
+        temperature = _compute_temperature(scorer, X, precautions)
+        return compute_log_densities(scorer, X, precautions) / temperature
+    return sum(
+        weight
+        * each.discriminant.temperature
+        * compute_tempered_log_densities(each, X, precautions)
+        for weight, each in zip(scorer.weights, scorer.members, strict=True)
+    )
+
+
+def bound_likelihood_ratios(
+    scores: Float[Array, "K N"], min_ratio: Float[Array, "K"] | None
+) -> Float[Array, "K N"]:
+    """Raise each class's ratio r to the row's largest likelihood to r + min_ratio (1 − r)."""
+    if min_ratio is None:
+        return scores
+    xp, min_ratio = get_backend(scores), min_ratio[:, None]
+    largest, shifted = xp.subtract_max(scores)
+    return largest + xp.log(min_ratio + (1 - min_ratio) * xp.exp(shifted))
+
+
+def _compute_bounded_log_densities(
+    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], precautions: Precautions
+) -> Float[Array, "K N"]:
+    min_ratio = scorer.min_likelihood_ratio if isinstance(scorer, StackedScorer) else None
+    return bound_likelihood_ratios(
+        compute_tempered_log_densities(scorer, X, precautions), min_ratio
+    )
 
 
 def _compute_incomplete_linear_scores(
@@ -248,11 +291,11 @@ def compute_logits(
 ) -> Float[Array, "K N"]:
     """Return the discriminants, up to a constant in each row."""
     if isinstance(scorer, StackedScorer) or scorer.slope is None:
-        return scorer.log_prior + compute_tempered_log_densities(scorer, X, precautions)
+        return scorer.log_prior + _compute_bounded_log_densities(scorer, X, precautions)
     # Tied Gaussians share their quadratic term. Far from the data it would cancel the rest.
     if precautions.max_missing:
         scores = _compute_incomplete_linear_scores(scorer, X, precautions)
-        return scorer.log_prior + scores / scorer.discriminant.temperature
+        return scorer.log_prior + scores / _compute_temperature(scorer, X, precautions)
     xp, centered = get_backend(X), center_rows(scorer, X, precautions.overflow_safe)
     scores = xp.matmul(scorer.slope, centered.T) + scorer.intercept
     if precautions.overflow_safe:  # but near a class that is far from the others, these cancel
@@ -292,7 +335,7 @@ def _predict_log_proba(scorer: Scorer, X: Array, precautions: Precautions) -> Fl
 
 
 def _predict_joint(scorer: Scorer, X: Array, precautions: Precautions) -> Float[Array, "N K"]:
-    scores = compute_tempered_log_densities(scorer, X, precautions)
+    scores = _compute_bounded_log_densities(scorer, X, precautions)
     return (scorer.log_prior + _propagate_overflow(scores, precautions)).T
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.core.conjugate import NIW, Posterior, update_prior
@@ -18,10 +18,7 @@ from bayesgauss.core.structure import (
     add_diagonal,
     get_diagonal,
     replace_zeros,
-    scale_matrices,
 )
-
-OUTLIER_VARIANCE_RATIO = 30  # of the pooled variance to the median class's
 
 
 class Shrinkage(NamedTuple):
@@ -39,7 +36,6 @@ class PriorTarget(NamedTuple):
     mean: Float[Array, "D"]  # m₀
     kappa: Float[Array, ""]  # the largest κ₀
     variance: Float[Array, "D"]  # the diagonal of D
-    is_pooled: Bool[Array, "C"]  # the classes in W
 
 
 def _compute_target_variance(
@@ -51,24 +47,19 @@ def _compute_target_variance(
     slightly in each feature, and over hundreds of features that gives a perfect score on noise.
     A feature that does not clearly separate the classes gets its total variance, which does not.
     """
-    xp, within, median = get_backend(moments.mean), moments.within, moments.median
+    xp, within = get_backend(moments.mean), moments.within
     contrast_count = (statistics.count > 0).sum(dtype=within.dtype) - 1
     by_chance = contrast_count + 3 * xp.sqrt(2 * contrast_count) + 6  # χ²'s 99.9th percentile
     residual_df = statistics.count.sum() / unit_weight - contrast_count - 1
     allowance = xp.where(residual_df > 0, within * by_chance / replace_zeros(residual_df), xp.inf)
-    target = moments.variance + statistics.active * xp.minimum(moments.between, allowance)
-    # One outlier inflates a pooled variance. The median class's keeps it from the other classes.
-    return xp.where((median > 0) & (within > OUTLIER_VARIANCE_RATIO * median), median, target)
+    return moments.variance + statistics.active * xp.minimum(moments.between, allowance)
 
 
 def compute_prior_target(
     statistics: ClassStatistics, by_range: Array, unit_weight: Array = 1.0
 ) -> PriorTarget:
-    xp, active, moments = (
-        get_backend(statistics.mean),
-        statistics.active,
-        compute_pooled_moments(statistics),
-    )
+    xp, active = get_backend(statistics.mean), statistics.active
+    moments = compute_pooled_moments(statistics)
     variance = _compute_target_variance(statistics, moments, unit_weight)
     squared_range = xp.square(xp.where(active, statistics.maximum - statistics.minimum, 1))
     ratio = (active * variance / squared_range).sum() / replace_zeros(
@@ -76,10 +67,10 @@ def compute_prior_target(
     )
     variance = xp.where(active & (by_range > 0), ratio * squared_range, variance)
     # κ₀ adds κ₀ (x̄ − m₀)(x̄ − m₀)ᵀ to a class's scatter, so it shrinks as classes move apart.
-    is_present = ((statistics.count > 0) & moments.is_inlier)[:, None] & active
+    is_present = (statistics.count > 0)[:, None] & active
     distance = xp.where(is_present, xp.square(statistics.mean - moments.mean) / variance, 0).sum(1)
     kappa = 0.1 * unit_weight / (1 + distance.max())
-    return PriorTarget(moments.mean, kappa, variance, moments.is_inlier)
+    return PriorTarget(moments.mean, kappa, variance)
 
 
 def compute_mean_only_posterior(
@@ -93,11 +84,6 @@ def compute_mean_only_posterior(
     return update_prior(NIW(target.mean, kappa, 0.0, 0.0), statistics)
 
 
-def compute_pooling_fraction(count: Array, is_pooled: Array) -> Float[Array, "C"]:
-    """Return the multiple of each class's scatter that is in W."""
-    return is_pooled / (count * is_pooled).sum()
-
-
 def compute_prior_covariance(
     mean_only: Posterior, target: PriorTarget, diagonal_share: Array
 ) -> Matrices:
@@ -107,16 +93,16 @@ def compute_prior_covariance(
     out an exact rank-one change of every class's scale.
     """
     xp = get_backend(mean_only.mean)
-    fraction = compute_pooling_fraction(mean_only.count, target.is_pooled)
     if mean_only.factor is None:
-        pooled = scale_matrices(mean_only.scale, fraction).sum(0, keepdims=True)
+        scatter = mean_only.scale.sum(0, keepdims=True)
     else:
-        rows = scale_matrices(mean_only.factor, xp.sqrt(fraction)).reshape(-1, len(target.mean))
-        pooled = xp.matmul(rows.T, rows)[None]
+        rows = mean_only.factor.reshape(-1, len(target.mean))
+        scatter = xp.matmul(rows.T, rows)[None]
+    pooled = scatter / mean_only.count.sum()
     variance = replace_zeros(
         mean_only.structure.constrain_scatter(target.variance, mean_only.active)
     )
-    # Where W dwarfs D, this keeps T positive definite despite rounding.
+    # Where W is far larger than D, this keeps T positive definite despite rounding.
     jitter = 4 * len(variance) * xp.finfo(variance.dtype).eps * get_diagonal(pooled)
     return add_diagonal(
         (1 - diagonal_share) * pooled, xp.maximum(diagonal_share * variance, jitter)

@@ -16,9 +16,6 @@ from bayesgauss.core.structure import (
     replace_zeros,
 )
 
-MIN_ROWS_FOR_VARIANCE = 5
-_OUTLIER_CLASS_VARIANCE_RATIO = 1e8  # to the median class; pooling it would cancel the others
-
 
 @pytree
 class ClassStatistics(Structured):
@@ -133,44 +130,44 @@ def expand_factor(statistics: ClassStatistics) -> ClassStatistics:
     return dataclasses.replace(statistics, scatter=scatter, factor=None)
 
 
+def pool_statistics(statistics: ClassStatistics) -> ClassStatistics:
+    """Convert full statistics, in either form, to tied ones."""
+    xp, scatter = get_backend(statistics.mean), statistics.scatter
+    if statistics.factor is not None:
+        rows = statistics.factor.reshape(-1, len(statistics.minimum))
+        scatter = xp.matmul(rows.T, rows)[None]
+    scatter = scatter.sum(0, keepdims=True)
+    return dataclasses.replace(statistics, scatter=scatter, covariance_type="tied", factor=None)
+
+
+def select_center(mean: Float[Array, "M D"]) -> Float[Array, "D"]:
+    """Return each feature's lower median over the means, which a distant class does not move."""
+    xp = get_backend(mean)
+    return xp.sort(xp.stop_gradient(mean), axis=0)[(len(mean) - 1) // 2]
+
+
 def compute_class_variances(statistics: ClassStatistics) -> Float[Array, "C D"]:
     """Return the variances within classes, with zero for what is only rounding error."""
     xp, structure = get_backend(statistics.mean), statistics.structure
     count = replace_zeros(structure.pool_classes(statistics.count))[:, None]
     variance = get_diagonal(statistics.scatter) / count
     size = xp.abs(statistics.mean)
-    if structure.shared:  # a class of one extreme row adds no scatter, and so no rounding error
-        size = xp.minimum(size.max(0), 1e6 * xp.where(size > 0, size, xp.inf).min(0))
+    size = select_center(size) if structure.shared else size
     return xp.where(variance > xp.square(2 * xp.finfo(size.dtype).eps * size), variance, 0)
-
-
-def compute_median_variance(statistics: ClassStatistics) -> Float[Array, "D"]:
-    """Return the lower median over classes of enough rows; infinite if there is none."""
-    xp = get_backend(statistics.mean)
-    is_counted = statistics.structure.pool_classes(statistics.count) >= MIN_ROWS_FOR_VARIANCE
-    variance = xp.where(is_counted[:, None], compute_class_variances(statistics), xp.inf)
-    return xp.sort(variance, axis=0)[xp.maximum(is_counted.sum() - 1, 0) // 2]
 
 
 @pytree
 class PooledMoments:
-    """Moments over the inlier classes: those whose variance no extreme row has inflated."""
-
-    is_inlier: Bool[Array, "C"]
     mean: Float[Array, "D"]
-    within: Float[Array, "D"]  # variance within classes
     between: Float[Array, "D"]  # variance of the class means
-    median: Float[Array, "D"]  # variance of the median class
+    within: Float[Array, "D"]  # variance within classes
     variance: Float[Array, "D"]  # ``within``, made positive in each feature's own unit
 
 
 def compute_pooled_moments(statistics: ClassStatistics) -> PooledMoments:
     xp, structure = get_backend(statistics.mean), statistics.structure
-    variance, median = compute_class_variances(statistics), compute_median_variance(statistics)
-    is_inlier = ~((median > 0) & (variance > _OUTLIER_CLASS_VARIANCE_RATIO * median)).any(1)
-    is_inlier = is_inlier | ~(is_inlier & (statistics.count > 0)).any()
-    count = statistics.count * is_inlier
-    fraction = (count / count.sum())[:, None]
+    variance = compute_class_variances(statistics)
+    fraction = (statistics.count / statistics.count.sum())[:, None]
     mean = (fraction * statistics.mean).sum(0)
     within = (structure.pool_classes(fraction) * variance).sum(0)
     between = (fraction * xp.square(statistics.mean - mean)).sum(0)
@@ -180,4 +177,4 @@ def compute_pooled_moments(statistics: ClassStatistics) -> PooledMoments:
     is_separating = between > xp.square(8 * xp.finfo(mean.dtype).eps * mean)
     fallback = 1e-3 * xp.where(is_separating, between, xp.square(span))
     positive = xp.where(active, xp.where(within > 0, within, fallback), 1)
-    return PooledMoments(is_inlier, mean, within, between, median, positive)
+    return PooledMoments(mean, between, within, positive)

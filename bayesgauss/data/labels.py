@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped, UInt64
 from sklearn.utils import column_or_1d
 
-from bayesgauss.backend import is_jax_array
-from bayesgauss.backend.compilation import copy_to_host
+from bayesgauss.backend import Array, is_jax_array
+from bayesgauss.backend.compilation import copy_to_host, device_kernel, match_array_type
 from bayesgauss.data.rows import LabeledRows, split_rows
 from bayesgauss.data.schema import Table
 
@@ -30,7 +30,10 @@ def _convert_to_vector(y: Any) -> Labels:
         raise ValueError("This classifier requires y to be passed, but the target y is None.")
     if isinstance(y, np.ma.MaskedArray) and y.mask.any():
         y = y.tolist()  # masked entries become None
-    labels = np.asarray(_copy_to_host(y), object if isinstance(y, list | tuple) else None)
+    # With a missing value, pandas's nullable integers would become floats.
+    is_nullable = isinstance(getattr(y, "dtype", None), pd.api.extensions.ExtensionDtype)
+    needs_objects = isinstance(y, list | tuple) or (is_nullable and pd.isna(y).any())
+    labels = np.asarray(_copy_to_host(y), object if needs_objects else None)
     return labels if labels.ndim == 1 else column_or_1d(labels, warn=True)
 
 
@@ -124,6 +127,18 @@ def encode_labels(classes: Labels, labels: Labels, remedy: str) -> Int[np.ndarra
     return np.searchsorted(classes, labels).astype(np.uint16)
 
 
+@device_kernel
+def _take_elements(indices: Array, array: Array) -> Array:
+    return array[indices]
+
+
+def take_labels(labels: Labels, indices: Int[Array, "N"]) -> Shaped[Array, "N"]:
+    """Look up labels, on the device of ``indices`` if JAX has their dtype."""
+    if is_jax_array(converted := match_array_type(labels, indices)):
+        return _take_elements(indices, converted)
+    return labels.take(copy_to_host(indices))
+
+
 def read_weights(sample_weight: Any, row_count: int) -> Float[np.ndarray, "N"]:
     if isinstance(sample_weight, str | dict):
         raise ValueError(
@@ -147,27 +162,35 @@ def read_weights(sample_weight: Any, row_count: int) -> Float[np.ndarray, "N"]:
     return weight
 
 
-def assign_folds(groups: Any, labels: Int[np.ndarray, "N"]) -> Int[np.ndarray, "N"]:
-    """Assign whole groups to folds, so that each class's groups are spread over them."""
+def read_groups(groups: Any, row_count: int) -> UInt64[np.ndarray, "N"]:
+    """Return a hash of each row's group, which is the same in every part of the data."""
     groups = np.asarray(_copy_to_host(groups))
-    if groups.shape != labels.shape:
-        raise ValueError(
-            f"groups has shape {groups.shape}. Give one for each of {len(labels)} rows."
-        )
-    codes, names = pd.factorize(groups, sort=True)
+    if groups.shape != (row_count,):
+        raise ValueError(f"groups has shape {groups.shape}. Give one for each of {row_count} rows.")
+    codes, names = pd.factorize(groups)
     if (codes < 0).any():
         raise ValueError(f"groups is missing in row {codes.argmin()}. Give every row a group.")
     if len(names) < 2:
         raise ValueError("groups has one value, so nothing can be held out. Pass two or more.")
+    return pd.util.hash_array(names.astype(object))[codes]
+
+
+def assign_folds(
+    units: np.ndarray, labels: Int[np.ndarray, "N"], fold_count: int = FOLD_COUNT
+) -> Int[np.ndarray, "N"]:
+    """Assign whole units to pseudorandom folds, so that each class's units are spread over them."""
+    codes = pd.factorize(units)[0]
     mean_label = np.bincount(codes, labels) / np.bincount(codes)
-    rank = np.argsort(np.argsort(mean_label, kind="stable"))
-    return (rank % FOLD_COUNT).astype(np.uint8)[codes]
+    order = np.lexsort((np.random.default_rng(0).random(len(mean_label)), mean_label))
+    return (np.argsort(order) % fold_count)[codes]
 
 
-def _find_unlabeled(labels: Labels, unlabeled_value: Any) -> Bool[np.ndarray, "N"]:
+def find_unlabeled(y: Any, unlabeled_value: Any) -> Bool[np.ndarray, "N"]:
+    """Flag the labels that equal ``unlabeled_value``, or its text, as NumPy stores it among text."""
+    labels = _convert_to_vector(y)
     if pd.isna(unlabeled_value):
-        return pd.isna(labels)
-    return pd.Series(labels).isin([unlabeled_value]).to_numpy()
+        return pd.isna(labels) | (labels.dtype.kind == "U" and labels == "nan")
+    return pd.Series(labels).isin([unlabeled_value, str(unlabeled_value)]).to_numpy()
 
 
 def label_rows(
@@ -196,7 +219,7 @@ def label_rows(
     if unlabeled_value is None:
         classes, codes = find_classes(labels)
     else:
-        is_labeled = ~_find_unlabeled(labels, unlabeled_value)
+        is_labeled = ~find_unlabeled(labels, unlabeled_value)
         known = labels[is_labeled]
         classes, known_codes = find_classes(
             read_labels(known.tolist() if isinstance(y, list) else known)
@@ -204,5 +227,5 @@ def label_rows(
         codes = np.full(len(labels), len(classes), np.uint16)
         codes[is_labeled] = known_codes
     weight = None if sample_weight is None else read_weights(sample_weight, len(labels))
-    folds = None if groups is None else assign_folds(groups, codes)
-    return classes, LabeledRows(table.values, codes, weight, folds)
+    groups = None if groups is None else read_groups(groups, len(labels))
+    return classes, LabeledRows(table.values, codes, weight, groups)

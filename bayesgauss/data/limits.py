@@ -7,6 +7,7 @@ import math
 import numpy as np
 from jaxtyping import Float
 
+from bayesgauss.core.statistics import ClassStatistics, expand_factor
 from bayesgauss.core.structure import STRUCTURES
 from bayesgauss.data.schema import Schema
 
@@ -29,6 +30,11 @@ def validate_size(class_count: int, feature_count: int, covariance_type: str) ->
             + (f"Use covariance_type={simpler}, or reduce" if structure.dense else "Reduce")
             + " the features first, for example with PCA."
         )
+
+
+def convert_to_dense(statistics: ClassStatistics) -> ClassStatistics:
+    validate_size(len(statistics.count), len(statistics.minimum), statistics.covariance_type)
+    return expand_factor(statistics)
 
 
 def validate_magnitudes(

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int, UInt64
 
 from bayesgauss.backend import Array, get_backend, is_jax_array
 from bayesgauss.backend.compilation import device_kernel, device_reduction
-from bayesgauss.data.schema import Table
+from bayesgauss.core.features import FeatureMap, map_features
+from bayesgauss.data.schema import Schema, Table
 
 BLOCK_ELEMENT_COUNT = 2**20
 # Multiplications that a further group of rows must save, eagerly and with its own compilation.
@@ -23,7 +24,7 @@ class LabeledRows(NamedTuple):
     values: Float[Array, "N D"]
     labels: Int[np.ndarray, "N"]
     weight: Float[np.ndarray, "N"] | None = None  # None if all are one
-    folds: Int[np.ndarray, "N"] | None = None  # which keep each group together, if there are groups
+    groups: UInt64[np.ndarray, "N"] | None = None  # a hash of each row's group
 
     @property
     def weights(self) -> Float[np.ndarray, "N"]:
@@ -55,15 +56,25 @@ def take_rows(X: np.ndarray, indices: np.ndarray | slice) -> np.ndarray:
     return part if part.dtype == np.float32 else part.astype(np.float64, copy=False)
 
 
-@device_kernel
+@device_reduction
 def gather_rows(X: Float[Array, "N D"], indices: Int[Array, "n"]) -> Float[Array, "n D"]:
-    """Copy some rows, in float64."""
+    """Copy some rows to the host, in float64."""
     return (X[indices] if is_jax_array(X) else take_rows(X, indices)).astype("float64", copy=False)
 
 
 def select_rows(rows: LabeledRows, indices: Int[np.ndarray, "n"]) -> LabeledRows:
-    weight, folds = (None if each is None else each[indices] for each in (rows.weight, rows.folds))
-    return LabeledRows(gather_rows(rows.values, indices), rows.labels[indices], weight, folds)
+    vectors = (None if each is None else each[indices] for each in rows[1:])
+    return LabeledRows(gather_rows(rows.values, indices), *vectors)
+
+
+@device_kernel
+def _map_features(X: Float[Array, "N D"], features: FeatureMap) -> Array:
+    return map_features(features, X)[0]
+
+
+def map_to_features(features: FeatureMap | None, rows: LabeledRows) -> LabeledRows:
+    """Return rows as the Gaussians see them: transformed, with constant categorical columns."""
+    return rows if features is None else rows._replace(values=_map_features(rows.values, features))
 
 
 def split_table(X: Float[Array, "N D"], row_size: int) -> Iterator[tuple[slice, Array]]:
@@ -74,44 +85,60 @@ def split_table(X: Float[Array, "N D"], row_size: int) -> Iterator[tuple[slice, 
         yield from ((block, take_rows(X, block)) for block in split_rows(len(X), row_size))
 
 
+def find_observed_extremes(rows: LabeledRows, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """Return the extremes of each column's observed values; zero for a categorical column."""
+    minimum = maximum = np.full(schema.feature_count, np.nan)
+    weights = rows.weights
+    for block, X in split_table(rows.values, schema.feature_count):
+        X = map_to_features(schema.features, rows._replace(values=X)).values[weights[block] > 0]
+        minimum = np.fmin(minimum, np.fmin.reduce(X, initial=np.nan))
+        maximum = np.fmax(maximum, np.fmax.reduce(X, initial=np.nan))
+    return minimum, maximum
+
+
+def compute_medians(X: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "D"]:
+    """Return the lower median of each feature's observed values; zero if it has none."""
+    ranks = np.maximum((~np.isnan(X)).sum(0, keepdims=True) - 1, 0) // 2
+    return np.nan_to_num(np.take_along_axis(np.sort(X, axis=0), ranks, axis=0)[0])
+
+
+def fill_with_medians(X: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
+    """Replace missing values by their feature's median, which says nothing about the label."""
+    is_missing = np.isnan(X)
+    return np.where(is_missing, compute_medians(X), X) if is_missing.any() else X
+
+
 @device_reduction
-def has_missing_values(X: Float[Array, "N D"]) -> Bool[Array, ""]:
-    return get_backend(X).isnan(X).any()
-
-
-def compute_medians(X: Float[Array, "N D"]) -> Float[Array, "2 D"]:
-    """Return the lower and upper median of each feature's observed values; zero if it has none."""
+def _inspect_rows(X: Float[Array, "N D"], width: Int[Array, "D"]) -> tuple[Array, Array]:
+    """Return each row's total width of NaN, and the flat index of the first infinity or −1."""
     xp = get_backend(X)
-    ranks = xp.maximum((~xp.isnan(X)).sum(0) - np.array([[1], [0]]), 0) // 2
-    return xp.nan_to_num(xp.take_along_axis(xp.sort(X, axis=0), ranks, axis=0))
-
-
-@device_reduction
-def _inspect_rows(X: Float[Array, "N D"], is_numeric: Bool[Array, "D"]) -> tuple[Array, Array]:
-    """Return each row's number of NaN, and the flat index of the first infinity or −1."""
-    xp, dtype = get_backend(X), np.min_scalar_type(X.shape[1])
     is_infinite = xp.isinf(X)
     index = xp.where(is_infinite.any(), is_infinite.argmax(), -1)
-    return (xp.isnan(X) & is_numeric).sum(1, dtype=dtype), index
+    return (xp.isnan(X) * width).sum(1, dtype=width.dtype), index
 
 
 def count_missing_values(
-    table: Table, row_indices: np.ndarray | None = None
+    table: Table, row_indices: np.ndarray | None = None, has_indicators: bool = False
 ) -> Int[np.ndarray, "N"]:
-    """Return each row's number of NaN in numeric columns. Raise ``ValueError`` for an infinity."""
+    """Return each row's number of NaN in numeric columns, and in any indicator columns.
+
+    Raise ``ValueError`` for an infinity.
+    """
     X, feature_count = table.values, table.schema.feature_count
+    width = np.ones(feature_count, int)
+    for column, levels in table.schema.levels.items():
+        width[column] = max(1, len(levels)) if has_indicators else 0
+    width = width.astype(np.min_scalar_type(width.sum()))
     if row_indices is None:
         blocks = split_table(X, feature_count)
     elif is_jax_array(X):  # a gather would compile for each number of rows
-        return count_missing_values(table)[row_indices]
+        return count_missing_values(table, None, has_indicators)[row_indices]
     else:
         slices = split_rows(len(row_indices), feature_count)
         blocks = ((block, take_rows(X, row_indices[block])) for block in slices)
-    counts = np.empty(
-        len(X if row_indices is None else row_indices), np.min_scalar_type(X.shape[1])
-    )
+    counts = np.empty(len(X if row_indices is None else row_indices), width.dtype)
     for block, part in blocks:
-        counts[block], index = _inspect_rows(part, ~table.schema.is_categorical)
+        counts[block], index = _inspect_rows(part, width)
         if index >= 0:
             row, column = divmod(int(index) + block.start * feature_count, feature_count)
             row = row if row_indices is None else row_indices[row]

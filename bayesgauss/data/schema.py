@@ -22,6 +22,8 @@ class Schema:
     columns: tuple[Hashable, ...] | None = None
     # The sorted levels of each categorical column, by column index. A code indexes them.
     levels: dict[int, tuple[Hashable, ...]] = dataclasses.field(default_factory=dict)
+    # The isolated training values of each column that has any. They stand for missing values.
+    isolated: dict[int, tuple[float, ...]] = dataclasses.field(default_factory=dict)
 
     @property
     def is_categorical(self) -> Bool[np.ndarray, "D"]:
@@ -35,6 +37,12 @@ class Schema:
         # A column without observed levels keeps one, so that it is still marked as categorical.
         counts = {index: max(1, len(levels)) for index, levels in self.levels.items()}
         return FeatureMap(tuple(counts.get(index, 0) for index in range(self.feature_count)))
+
+    def add_isolated(self, isolated: dict[int, tuple[float, ...]]) -> Schema:
+        merged = {
+            j: tuple(sorted({*each, *self.isolated.get(j, ())})) for j, each in isolated.items()
+        }
+        return dataclasses.replace(self, isolated=self.isolated | merged)
 
     def describe_column(self, index: int) -> str:
         """Name a column, for the start of an error message."""
@@ -72,7 +80,9 @@ def merge_schemas(a: Schema, b: Schema) -> Schema:
     levels = {
         j: sort_levels(a, j, {*first_levels, *b.levels[j]}) for j, first_levels in a.levels.items()
     }
-    return Schema(a.feature_count, a.columns or b.columns, levels)
+    return Schema(a.feature_count, a.columns or b.columns, levels, a.isolated).add_isolated(
+        b.isolated
+    )
 
 
 def validate_columns(given: Schema, fitted: Schema, owner: str) -> None:

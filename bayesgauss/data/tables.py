@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Hashable
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from sklearn.utils import check_array
 
 from bayesgauss.backend import Array, get_backend, is_jax_array
@@ -82,14 +83,34 @@ def read_table(X: Any, schema: Schema, owner: str) -> Table:
     """Read rows with the fitted columns. An unseen level becomes a missing value."""
     is_plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f"
     if is_plain and X.shape[1] == schema.feature_count and not (schema.columns or schema.levels):
-        return Table(X, schema)
+        return mask_isolated_values(Table(X, schema))
     if isinstance(X, Table):
         return X
     source = _open_source(X, 0)
     validate_columns(source.schema, schema, owner)
     if schema.columns is None and source.schema.columns is not None:
         schema = dataclasses.replace(schema, columns=source.schema.columns)
-    return _encode_table(source, schema)
+    return mask_isolated_values(_encode_table(source, schema))
+
+
+@device_kernel
+def _replace_by_nan(X: Array, columns: Int[Array, "I"], values: Float[Array, "I"]) -> Array:
+    xp, X = get_backend(X), X.astype("float64")
+    for index in range(len(values)):
+        column = X[:, columns[index]]
+        is_equal = (column == values[index]) | (column == values[index].astype("float32"))
+        X = xp.set_at(X, (slice(None), columns[index]), xp.where(is_equal, xp.nan, column))
+    return X
+
+
+def mask_isolated_values(table: Table) -> Table:
+    """Replace the schema's isolated values by NaN, in a copy."""
+    if not table.schema.isolated:
+        return table
+    pairs = [(j, value) for j, values in table.schema.isolated.items() for value in values]
+    columns, values = map(np.array, zip(*pairs, strict=True))
+    with np.errstate(over="ignore"):
+        return table._replace(values=_replace_by_nan(table.values, columns, values))
 
 
 def decode_table(table: Table) -> np.ndarray:
@@ -289,33 +310,50 @@ def _validate_level_type(found: Any, schema: Schema, index: int) -> None:
         )
 
 
+def _match_levels(distinct: Any, schema: Schema, index: int) -> Float[np.ndarray, "L"]:
+    """Return the code of each of a column's distinct values; NaN for an unknown one."""
+    _validate_level_type(distinct, schema, index)
+    levels = schema.levels[index]
+    # A fraction may come in float32, as in any JAX array, where the fit had float64, or the reverse.
+    known = {_round_to_float32(level): code for code, level in enumerate(levels)}
+    known |= {level: code for code, level in enumerate(levels)}
+    codes = np.array(
+        [known.get(x, known.get(_round_to_float32(x), np.nan)) for x in distinct], float
+    )
+    if len(codes) and np.isnan(codes).all():
+        warnings.warn(
+            f"{schema.describe_column(index)} has none of its training levels, so all of its values, "
+            f"such as {distinct[0]!r}, count as missing. Its levels are like {levels[:3]}.",
+            stacklevel=2,
+        )
+    return codes
+
+
+def _round_to_float32(level: Any) -> Any:
+    is_fraction = isinstance(level, float) and np.isfinite(level) and not level.is_integer()
+    return float(np.float32(level)) if is_fraction else level
+
+
 def _encode_levels(values: _Column, schema: Schema, index: int) -> Float[np.ndarray, "N"]:
-    codes, found = _factorize(values)
-    _validate_level_type(found, schema, index)
-    known = {level: code for code, level in enumerate(schema.levels[index])}
-    return np.array([*(known.get(level, np.nan) for level in found), np.nan])[codes]
+    codes, distinct = _factorize(values)
+    return np.append(_match_levels(distinct, schema, index), np.nan)[codes]
 
 
 @device_kernel
-def _look_up_levels(X: Array, columns: Array, levels: Float[Array, "J L"]) -> Float[Array, "N D"]:
-    """Replace values in ``columns`` by their index among ``levels``, which are padded with NaN."""
+def _look_up_levels(X: Array, column: Array, distinct: Array, codes: Array) -> Float[Array, "N D"]:
+    """Replace each value in ``column`` by the code of its index among the sorted ``distinct``."""
     xp, X = get_backend(X), X.astype("float64")
-
-    def encode_column(values: Array, levels: Array) -> tuple[Array]:
-        codes = xp.argsort(levels)[xp.searchsorted(xp.sort(levels), values)]
-        return (xp.where(levels[codes] == values, codes, xp.nan),)
-
-    codes = xp.map(encode_column, X[:, columns].T, levels)[0]
-    return xp.set_at(X, (slice(None), columns), codes.T)
+    index = xp.searchsorted(distinct, X[:, column])
+    is_known = distinct[index] == X[:, column]
+    return xp.set_at(X, (slice(None), column), xp.where(is_known, codes[index], xp.nan))
 
 
 def _encode_on_device(source: _Source, schema: Schema) -> Float[Array, "N D"]:
-    padded = np.full((len(schema.levels), 1 + max(map(len, schema.levels.values()))), np.nan)
-    for row, (index, levels) in zip(padded, schema.levels.items(), strict=True):
-        row[: len(levels)] = [each if isinstance(each, Real) else np.nan for each in levels]
-        if levels and np.isnan(row).all():
-            _validate_level_type(_find_levels(source.get_column(index)), schema, index)
-    return _look_up_levels(source.array, np.fromiter(schema.levels, int), padded)
+    X = source.array
+    for index in schema.levels:
+        padded = np.sort(source.get_column(index).astype(float))
+        X = _look_up_levels(X, index, padded, _encode_levels(padded, schema, index))
+    return X
 
 
 def _encode_table(source: _Source, schema: Schema) -> Table:

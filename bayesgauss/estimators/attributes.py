@@ -78,15 +78,15 @@ class ComponentAttributes(FittedAttributes):
     @property
     def means_(self) -> Float[np.ndarray, "M D"]:
         """The mean of each class, or of each component of a mixture after any transform."""
-        return self._result.best_model.posterior.mean.copy()
+        return self._result.best_member.posterior.mean.copy()
 
     @property
     def covariances_(self) -> Float[np.ndarray, "..."]:
         """(M, D, D) if full, (D, D) if tied, (M, D) if diag and (M,) if spherical."""
-        return self._reduce_by_type(self._result.best_model.covariances)
+        return self._reduce_by_type(self._result.best_member.covariances)
 
     def _reduce_by_type(self, stack: np.ndarray) -> np.ndarray:
-        structure = self._result.best_model.statistics.structure
+        structure = self._result.best_member.statistics.structure
         return (
             stack[0] if structure.shared else stack.max(1) if structure.form == "scalar" else stack
         )

@@ -14,11 +14,11 @@ from bayesgauss.estimators.base import BaseClassifier
 from bayesgauss.estimators.mixture import BayesianMixtureClassifier
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.fitting.settings import Settings
-from bayesgauss.fitting.stacking import fit_stack
+from bayesgauss.fitting.stack.stacking import fit_stack
 
 
 class AutoGaussianClassifier(BaseClassifier):
-    """A stack of Gaussian and mixture classifiers, weighted by leave-one-out, with nothing to tune.
+    """A stack of Gaussian and mixture classifiers, weighted by held-out loss, with nothing to tune.
 
     Probabilities come from the stack. Densities, samples and ``atypicality`` come from
     ``best_estimator_``. It has no ``partial_fit`` or ``merge``: clustering revisits every row.
@@ -36,6 +36,8 @@ class AutoGaussianClassifier(BaseClassifier):
         categorical columns.
     unlabeled_value : label, optional
         The label of rows whose class is unknown, such as −1 or NaN, for a semi-supervised fit.
+    isolated_values : {"missing", "keep"}
+        Whether a training value far from all others of its column, such as −999, counts as missing.
 
     Examples
     --------
@@ -53,12 +55,14 @@ class AutoGaussianClassifier(BaseClassifier):
         dtype: Any = "float64",
         categorical_features: Any = "from_dtype",
         unlabeled_value: Any = None,
+        isolated_values: str = "missing",
     ) -> None:
         self.class_prior = class_prior
         self.random_state = random_state
         self.dtype = dtype
         self.categorical_features = categorical_features
         self.unlabeled_value = unlabeled_value
+        self.isolated_values = isolated_values
 
     def read_settings(self) -> Settings:
         return super().read_settings()._replace(method="predictive", prior="auto")
@@ -71,15 +75,15 @@ class AutoGaussianClassifier(BaseClassifier):
     @property
     def candidates_(self) -> pd.DataFrame:
         """The settings, held-out scores and weight of each candidate; ``best_estimator_`` first."""
-        return pd.DataFrame(self._result.model.candidates)  # type: ignore[union-attr]
+        return pd.DataFrame(self._result.model.candidates)
 
     @property
     def best_estimator_(self) -> BayesianMixtureClassifier:
         """The best single generative candidate, fitted, such as for ``sample_posterior``."""
         result = self._result
-        candidates = result.model.candidates  # type: ignore[union-attr]
+        candidates = result.model.candidates or {}
         names = ("n_components", "tail_df", "feature_transform")
         parameters = self.get_params() | {name: candidates[name][0] for name in names}
         estimator = BayesianMixtureClassifier(**parameters)
-        estimator.fit_result_ = result.with_model(result.best_model)
+        estimator.fit_result_ = result.with_member(result.best_member)
         return estimator

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 
 from bayesgauss.backend.compilation import copy_to_host
@@ -31,6 +32,7 @@ class BaseClassifier(Predictions, Interpretations, ClassifierMixin, BaseEstimato
     dtype: Any
     categorical_features: Any
     unlabeled_value: Any
+    isolated_values: str
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -56,7 +58,15 @@ class BaseClassifier(Predictions, Interpretations, ClassifierMixin, BaseEstimato
             raise ValueError(
                 f"unlabeled_value is {self.unlabeled_value!r}. Pass one label, or None."
             )
-        return Settings(class_prior=self.class_prior, dtype=np.dtype(self.dtype).name)
+        if self.isolated_values not in ("missing", "keep"):
+            raise ValueError(
+                f"isolated_values is {self.isolated_values!r}. Pass 'missing' or 'keep'."
+            )
+        return Settings(
+            class_prior=self.class_prior,
+            dtype=np.dtype(self.dtype).name,
+            keeps_isolated_values=self.isolated_values == "keep",
+        )
 
     @abstractmethod
     def _fit_rows(
@@ -75,8 +85,8 @@ class BaseClassifier(Predictions, Interpretations, ClassifierMixin, BaseEstimato
         sample_weight : (N,), optional
             A weight of 2 is the same as repeating the row, and 0 as leaving it out.
         groups : (N,), optional
-            Rows that are not independent, such as those of one subject. Tuning and calibration
-            hold out whole groups.
+            Rows that are not independent, such as those of one subject. Tuning, calibration and
+            all held-out scores hold out whole groups.
 
         Returns
         -------
@@ -95,12 +105,42 @@ class BaseClassifier(Predictions, Interpretations, ClassifierMixin, BaseEstimato
         self._set_result(self._fit_rows(settings, classes, table, rows))
         return self
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy on the labelled rows.
+
+        Parameters
+        ----------
+        X : array or data frame, (N, D)
+        y : (N,)
+            Labels. Rows with the ``unlabeled_value`` are skipped.
+        sample_weight : (N,), optional
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> import bayesgauss as bg
+        >>> from sklearn.datasets import load_iris
+        >>> X, y = load_iris(return_X_y=True)
+        >>> bg.GaussianClassifier().fit(X, y).score(X, y)
+        0.98
+        """
+        if self.unlabeled_value is None:
+            return super().score(X, y, sample_weight)
+        table = self._read_table(X)
+        classes, rows = label_rows(table, X, y, sample_weight, None, self.unlabeled_value)
+        is_labeled = rows.labels < len(classes)
+        predicted = copy_to_host(self.predict(table))[is_labeled]
+        labels, weight = classes[rows.labels[is_labeled]], rows.weights[is_labeled]
+        return accuracy_score(labels, predicted, sample_weight=weight)
+
     def _set_result(self, result: FitResult) -> None:
         self.fit_result_ = dataclasses.replace(result, unlabeled_value=self.unlabeled_value)
 
-    def _copy_with(self, parameters: dict[str, Any], **model_changes: Any) -> Self:
-        """Return a copy with other parameters, and the changes to its model that they imply."""
-        result = self._result.copy_with(**model_changes)
+    def _copy_with(self, result: FitResult, **parameters: Any) -> Self:
+        """Return a copy with other parameters, and the result that they imply."""
         other = copy.copy(self).set_params(**parameters)
         other.fit_result_ = result
         return other
@@ -128,4 +168,4 @@ class BaseClassifier(Predictions, Interpretations, ClassifierMixin, BaseEstimato
         """
         class_prior = class_prior if hasattr(class_prior, "keys") else copy_to_host(class_prior)
         validated = validate_class_prior(class_prior, self.classes_, self.class_count_)
-        return self._copy_with({"class_prior": class_prior}, class_prior=validated)
+        return self._copy_with(self._result.with_class_prior(validated), class_prior=class_prior)

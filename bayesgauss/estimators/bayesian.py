@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from bayesgauss.core.conjugate import NIW
 from bayesgauss.data.arguments import validate_boolean
+from bayesgauss.data.limits import convert_to_dense
 from bayesgauss.data.priors import validate_niw, validate_prior_columns
 from bayesgauss.estimators.posterior import PosteriorMethods
 from bayesgauss.estimators.streaming import StreamingClassifier
-from bayesgauss.fitting.accumulate import convert_to_dense
 from bayesgauss.fitting.conjugate import validate_posterior
 from bayesgauss.fitting.settings import Settings
 
@@ -38,6 +38,8 @@ class BayesianGaussianClassifier(PosteriorMethods, StreamingClassifier):
         categorical columns.
     unlabeled_value : label, optional
         The label of rows whose class is unknown, such as −1 or NaN, for a semi-supervised fit.
+    isolated_values : {"missing", "keep"}
+        Whether a training value far from all others of its column, such as −999, counts as missing.
 
     Examples
     --------
@@ -58,6 +60,7 @@ class BayesianGaussianClassifier(PosteriorMethods, StreamingClassifier):
         point_estimate: bool = False,
         categorical_features: Any = "from_dtype",
         unlabeled_value: Any = None,
+        isolated_values: str = "missing",
     ) -> None:
         self.covariance_type = covariance_type
         self.prior = prior
@@ -67,6 +70,7 @@ class BayesianGaussianClassifier(PosteriorMethods, StreamingClassifier):
         self.point_estimate = point_estimate
         self.categorical_features = categorical_features
         self.unlabeled_value = unlabeled_value
+        self.isolated_values = isolated_values
 
     def read_settings(self) -> Settings:
         settings = self._add_prior_settings(super().read_settings())
@@ -90,8 +94,10 @@ class BayesianGaussianClassifier(PosteriorMethods, StreamingClassifier):
         >>> model.posterior_mode().predict(X[[0, 50, 100]])
         array([0, 1, 2])
         """
-        parameters = {"point_estimate": True, "calibrate": False}
-        return self._copy_with(parameters, method="mode", temperature=1.0)
+        member = self._result.best_member.copy_with(method="mode", temperature=1.0)
+        return self._copy_with(
+            self._result.with_member(member), point_estimate=True, calibrate=False
+        )
 
     def with_prior(self, prior: NIW) -> Self:
         """Return a copy under another explicit prior, without refitting. A temperature is kept.
@@ -116,8 +122,8 @@ class BayesianGaussianClassifier(PosteriorMethods, StreamingClassifier):
         if not isinstance(prior, NIW):
             raise ValueError(f"prior is {prior!r}. Pass a bayesgauss.NIW, or call fit for 'auto'.")
         validate_prior_columns(prior, self._result.schema.columns)
-        statistics = convert_to_dense(self._result.best_model.statistics)
+        statistics = convert_to_dense(self._result.best_member.statistics)
         validated = validate_niw(prior, self.n_features_in_, statistics.structure)
-        other = self._copy_with({"prior": prior}, prior=validated, statistics=statistics)
-        validate_posterior(other._result.best_model, self.classes_)
-        return other
+        member = self._result.best_member.copy_with(prior=validated, statistics=statistics)
+        validate_posterior(member, self.classes_)
+        return self._copy_with(self._result.with_member(member), prior=prior)

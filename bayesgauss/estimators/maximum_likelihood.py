@@ -30,6 +30,8 @@ class GaussianClassifier(StreamingClassifier):
         categorical columns.
     unlabeled_value : label, optional
         The label of rows whose class is unknown, such as −1 or NaN, for a semi-supervised fit.
+    isolated_values : {"missing", "keep"}
+        Whether a training value far from all others of its column, such as −999, counts as missing.
 
     Examples
     --------
@@ -47,14 +49,16 @@ class GaussianClassifier(StreamingClassifier):
         dtype: Any = "float64",
         categorical_features: Any = "from_dtype",
         unlabeled_value: Any = None,
+        isolated_values: str = "missing",
     ) -> None:
         self.covariance_type = covariance_type
         self.class_prior = class_prior
         self.dtype = dtype
         self.categorical_features = categorical_features
         self.unlabeled_value = unlabeled_value
+        self.isolated_values = isolated_values
 
     @property
     def floor_(self) -> Float[np.ndarray, "..."]:
         """The variance added: (K, D) if full or diag, (D,) if tied and (K,) if spherical."""
-        return self._reduce_by_type(self._result.best_model.floor.copy())
+        return self._reduce_by_type(self._result.best_member.floor.copy())

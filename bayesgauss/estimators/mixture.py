@@ -15,9 +15,10 @@ from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Table
 from bayesgauss.estimators.base import BaseClassifier
 from bayesgauss.estimators.posterior import PosteriorMethods
-from bayesgauss.fitting.mixture import MixtureSettings, fit_mixture
+from bayesgauss.fitting.mixture import fit_mixture
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.fitting.settings import Settings
+from bayesgauss.model.member import Recipe
 
 
 class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
@@ -28,7 +29,7 @@ class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
     Parameters
     ----------
     n_components : int
-        Components in each class; at most one for every 10 of its distinct rows.
+        Components in each class; fewer if one would have under 10 distinct rows.
     tail_df : float
         Degrees of freedom of each component's Student-t likelihood; infinite for a Gaussian.
     feature_transform : {None, "asinh"}
@@ -38,7 +39,7 @@ class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
     class_prior : sequence or mapping by label, optional
         Fixed class probabilities. By default they have a Dirichlet(1) prior.
     calibrate : bool
-        Divide the class log-densities by one temperature, fitted by leave-one-out.
+        Divide the class log-densities by one temperature, fitted on held-out rows.
     random_state : int, Generator, RandomState or None
         Seeds the k-means clustering that starts the components.
     max_em_steps : int
@@ -50,6 +51,8 @@ class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
         categorical columns.
     unlabeled_value : label, optional
         The label of rows whose class is unknown, such as −1 or NaN, for a semi-supervised fit.
+    isolated_values : {"missing", "keep"}
+        Whether a training value far from all others of its column, such as −999, counts as missing.
 
     Examples
     --------
@@ -73,6 +76,7 @@ class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
         dtype: Any = "float64",
         categorical_features: Any = "from_dtype",
         unlabeled_value: Any = None,
+        isolated_values: str = "missing",
     ) -> None:
         self.n_components = n_components
         self.tail_df = tail_df
@@ -85,6 +89,7 @@ class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
         self.dtype = dtype
         self.categorical_features = categorical_features
         self.unlabeled_value = unlabeled_value
+        self.isolated_values = isolated_values
 
     def read_settings(self) -> Settings:
         return self._add_prior_settings(super().read_settings())
@@ -98,23 +103,23 @@ class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
             raise ValueError(
                 f"feature_transform is {self.feature_transform!r}. Pass None or 'asinh'."
             )
-        mixture = MixtureSettings(
+        recipe = Recipe(
             validate_integer("n_components", self.n_components, 1),
-            float(self.tail_df) if np.isfinite(self.tail_df) else None,
-            self.feature_transform is not None,
-            validate_integer("max_em_steps", self.max_em_steps, 0),
-            create_seed(self.random_state),
+            transform=self.feature_transform is not None,
+            metrics=("diagonal", "pooled", "bimodal"),
+            max_iterations=validate_integer("max_em_steps", self.max_em_steps, 0),
+            seed=create_seed(self.random_state),
         )
-        return fit_mixture(settings, mixture, classes, table, rows)
+        tail_df = float(self.tail_df) if np.isfinite(self.tail_df) else None
+        return fit_mixture(settings, recipe, tail_df, classes, table, rows)
 
     @property
     def component_class_(self) -> Shaped[np.ndarray, "M"]:
         """The label of each component's class."""
-        classes = self._result.best_model.component_class
-        return self.classes_ if classes is None else self.classes_[classes]
+        return self.classes_[self._result.best_member.component_classes]
 
     @property
     def component_weight_(self) -> Float[np.ndarray, "M"]:
         """Each component's probability within its class."""
-        log_weight = self._result.best_model.discriminant.log_weight
+        log_weight = self._result.best_member.discriminant.log_weight
         return np.ones(len(self.classes_)) if log_weight is None else np.exp(log_weight)

@@ -109,7 +109,7 @@ class PosteriorMethods(ComponentAttributes):
     @property
     def prior_(self) -> NIW:
         """The prior in use, in the units of the data after any transform."""
-        model = self._result.best_model
+        model = self._result.best_member
         load_jax_backend()  # the result is a pytree
         prior, is_scalar = model.niw, model.statistics.structure.form == "scalar"
         scale = float(prior.scale[0]) if is_scalar else prior.scale.copy()
@@ -118,7 +118,7 @@ class PosteriorMethods(ComponentAttributes):
     @property
     def shrinkage_(self) -> dict[str, Any]:
         """The settings that ``prior="auto"`` chose."""
-        prior = self._result.best_model.prior
+        prior = self._result.best_member.prior
         if not isinstance(prior, Shrinkage):
             raise AttributeError("Only a model fitted with prior='auto' has shrinkage_.")
         target = "range" if prior.by_range else "variance"
@@ -131,9 +131,9 @@ class PosteriorMethods(ComponentAttributes):
     @property
     def log_evidence_(self) -> float:
         """log p(X, y) under ``prior_``; NaN if that is improper or the fit had latent variables."""
-        return self._result.best_model.log_evidence
+        return self._result.model.log_evidence
 
     @property
     def temperature_(self) -> float:
         """What the class log-densities are divided by; 1 unless calibrated."""
-        return self._result.best_model.temperature
+        return self._result.best_member.temperature

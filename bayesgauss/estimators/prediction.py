@@ -9,13 +9,22 @@ from jaxtyping import Bool, Float, Shaped
 
 from bayesgauss.backend import Array
 from bayesgauss.backend.compilation import match_array_type
-from bayesgauss.data.arguments import create_seed, validate_integer, validate_probability
+from bayesgauss.data.arguments import (
+    create_seed,
+    validate_boolean,
+    validate_integer,
+    validate_probability,
+)
+from bayesgauss.data.labels import take_labels
 from bayesgauss.data.schema import Table
 from bayesgauss.data.tables import decode_table
+from bayesgauss.decisions.costs import decide
+from bayesgauss.decisions.frequencies import estimate_class_frequencies
+from bayesgauss.decisions.novelty import compute_atypicality
+from bayesgauss.decisions.sets import predict_sets
 from bayesgauss.estimators.attributes import FittedAttributes
-from bayesgauss.fitting import decisions
-from bayesgauss.fitting.prediction import predict_rows, simulate_rows
-from bayesgauss.fitting.training_rows import predict_held_out
+from bayesgauss.fitting.training_predictions import predict_held_out
+from bayesgauss.model.prediction import predict_rows, simulate_rows
 
 
 class Predictions(FittedAttributes):
@@ -47,7 +56,7 @@ class Predictions(FittedAttributes):
         >>> model.predict(X[[0, 50, 100]])
         array([0, 1, 2])
         """
-        return decisions.take_labels(self._result.classes, self._predict(X, "label"))
+        return take_labels(self._result.classes, self._predict(X, "label"))
 
     def predict_proba(self, X: Any) -> Float[Array, "N K"]:
         """Return class probabilities. Missing values are marginalised exactly.
@@ -173,12 +182,12 @@ class Predictions(FittedAttributes):
         >>> model.decide(X[[0, 70]], cost)
         array([ 0, -1])
         """
-        return decisions.decide(self._result, self._read_table(X), cost)
+        return decide(self._result, self._read_table(X), cost)
 
-    def predict_set(self, X: Any, level: float = 0.9) -> Bool[Array, "N K"]:
+    def predict_set(self, X: Any, level: float = 0.9, by_class: bool = True) -> Bool[Array, "N K"]:
         """Return conformal prediction sets, which hold the true class with probability ``level``.
 
-        They are calibrated on leave-one-out scores. A set may be empty, if no class is probable
+        They are calibrated on held-out scores. A set may be empty, if no class is probable
         enough to be needed for that coverage.
 
         Parameters
@@ -187,6 +196,8 @@ class Predictions(FittedAttributes):
             NaN marks a missing value.
         level : float
             The coverage, between 0 and 1.
+        by_class : bool
+            Reach it in each class that has enough held-out rows, not only on average over rows.
 
         Returns
         -------
@@ -202,9 +213,11 @@ class Predictions(FittedAttributes):
         >>> model.predict_set(X[:1], level=0.95)
         array([[ True, False, False]])
         """
-        return decisions.predict_sets(
-            self._result, self._read_table(X), validate_probability("level", level)
+        level, by_class = (
+            validate_probability("level", level),
+            validate_boolean("by_class", by_class),
         )
+        return predict_sets(self._result, self._read_table(X), level, by_class)
 
     def estimate_class_prior(self, X: Any) -> Float[Array, "K"]:
         """Estimate the class frequencies of unlabelled rows, for ``with_class_prior``.
@@ -230,13 +243,14 @@ class Predictions(FittedAttributes):
         >>> model.estimate_class_prior(X[:100]).round(1)
         array([0.5, 0.5, 0. ])
         """
-        return decisions.estimate_class_frequencies(self._result, self._read_table(X))
+        return estimate_class_frequencies(self._result, self._read_table(X))
 
     def atypicality(self, X: Any) -> Float[Array, "N"]:
         """Return how unlike every class each row is, from 0 to 1, for novelty detection.
 
         It is the fraction of held-out training rows that lie closer to their nearest class, by
-        Mahalanobis distance. About 1% of ordinary new rows exceed 0.99.
+        Mahalanobis distance. About 1% of ordinary new rows exceed 0.99. A new value in a column
+        that was constant gives 1.
 
         Parameters
         ----------
@@ -256,7 +270,7 @@ class Predictions(FittedAttributes):
         >>> model.atypicality([[5.0, 3.4, 1.5, 0.2], [9.0, 1.0, 1.0, 3.0]]) > 0.99
         array([False,  True])
         """
-        return decisions.compute_atypicality(self._result, self._read_table(X))
+        return compute_atypicality(self._result, self._read_table(X))
 
     def loo_proba(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
@@ -264,8 +278,8 @@ class Predictions(FittedAttributes):
         """Return each training row's class probabilities had it been left out.
 
         Pass all or some of the training rows, with the weights they were fitted with. A row is
-        left out with its whole weight and its copies, or with its group. A fit with missing values,
-        unlabelled rows or components needs all rows, and the result is approximate.
+        left out with its whole weight and its copies, or with its group. A model with latent variables
+        or transforms is refitted in five folds, which needs all rows.
 
         Parameters
         ----------
@@ -274,7 +288,7 @@ class Predictions(FittedAttributes):
         sample_weight : (N,), optional
             The weights that were passed to ``fit``.
         groups : (N,), optional
-            Rows to hold out together, in up to five folds.
+            Rows to hold out together, in up to five folds. By default, the groups of the fit.
 
         Returns
         -------

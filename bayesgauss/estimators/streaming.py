@@ -26,8 +26,8 @@ from bayesgauss.estimators.base import BaseClassifier
 from bayesgauss.fitting.conjugate import fit_rows
 from bayesgauss.fitting.result import FitResult, get_fit_result
 from bayesgauss.fitting.settings import Settings
-from bayesgauss.fitting.streaming import fit_summary, merge_results, validate_batch
-from bayesgauss.fitting.summary import summarize_batch
+from bayesgauss.fitting.streaming import fit_batch, merge_results
+from bayesgauss.fitting.summaries.intake import Batch, merge_batches, summarize_batch
 
 
 class StreamingClassifier(ComponentAttributes, BaseClassifier):
@@ -83,28 +83,26 @@ class StreamingClassifier(ComponentAttributes, BaseClassifier):
             self._validate_covariance_type(previous)
         schema = None if previous is None else previous.schema
         table = read_training_table(X, self.categorical_features, 0, schema, type(self).__name__)
-        found, rows = label_rows(table, X, y, sample_weight, None, self.unlabeled_value)
-        summary, known = (
-            summarize_batch(settings, found, table, rows),
-            found[:0] if previous is None else previous.classes,
-        )
+        labels, rows = label_rows(table, X, y, sample_weight, None, self.unlabeled_value)
+        known = labels[:0] if previous is None else previous.classes
+        declared = labels[:0]
         if classes is not None:
             declared, _ = find_classes(
                 read_labels(list(classes) if isinstance(classes, Set) else classes)
             )
-            summary, known = (
-                summary.reindex(merge_classes(found, declared), table.schema),
-                merge_classes(known, declared),
-            )
+            known = merge_classes(known, declared)
+        batch = summarize_batch(settings, labels, table.schema, rows)
         open_classes = classes is None and (previous is None or previous.stream.open_classes)
         if not open_classes:
-            weighted = np.bincount(rows.labels, rows.weight, len(found)) > 0
-            encode_labels(known, found[weighted], "To add a class, list it in classes=.")
+            weighted = np.bincount(rows.labels, rows.weight, len(labels)) > 0
+            encode_labels(known, labels[weighted], "To add a class, list it in classes=.")
         latent: frozenset = frozenset()
         if previous is not None:
-            summary, latent = previous.summary.merge(summary), previous.best_model.latent
-            validate_batch(previous.summary, summary, rows)
-        result = fit_summary(settings, summary, previous, latent)
+            batch = merge_batches(settings, Batch(previous.summary, []), batch, rows)
+            latent = previous.best_member.latent
+        summary = batch.summary
+        summary = summary.reindex(merge_classes(summary.classes, declared), summary.schema)
+        result = fit_batch(settings, batch._replace(summary=summary), previous, latent)
         stream = dataclasses.replace(result.stream, is_stream=True, open_classes=open_classes)
         self._set_result(dataclasses.replace(result, stream=stream))
         return self

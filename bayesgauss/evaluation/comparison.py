@@ -22,9 +22,9 @@ from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.core.conjugate import NIW
 from bayesgauss.core.structure import STRUCTURES, get_structure
 from bayesgauss.data.arguments import validate_boolean
-from bayesgauss.data.labels import Labels, label_rows, merge_classes
+from bayesgauss.data.labels import Labels, assign_folds, label_rows, merge_classes
 from bayesgauss.data.priors import validate_niw, validate_prior_columns
-from bayesgauss.data.rows import LabeledRows, count_missing_values
+from bayesgauss.data.rows import LabeledRows, count_missing_values, find_observed_extremes
 from bayesgauss.data.schema import Table
 from bayesgauss.data.tables import decode_table, read_table, read_training_table
 from bayesgauss.estimators.automatic import AutoGaussianClassifier
@@ -42,6 +42,7 @@ from bayesgauss.evaluation.metrics import (
 from bayesgauss.execution.progress import track_progress
 from bayesgauss.fitting.conjugate import calibrate_result
 from bayesgauss.fitting.result import get_fit_result
+from bayesgauss.fitting.summaries.isolated import find_isolated_values, warn_of_isolated_values
 
 _REFIT_FOLD_COUNT = 10
 _BAYESIAN_METHODS = ("mode", "predictive", "calibrated")
@@ -206,6 +207,8 @@ class _Experiment:
     def __init__(self, table: Table, X: Any, y: Any, test: Any, cv: Any, groups: Any) -> None:
         classes, rows = label_rows(table, X, y, None, groups)
         count_missing_values(table)  # names an infinity by its row in X, not in a fold
+        isolated = find_isolated_values(rows, *find_observed_extremes(rows, table.schema))
+        warn_of_isolated_values(table.schema, isolated, is_row_omitted=False)
         self.groups = None if groups is None else np.asarray(copy_to_host(groups))
         # Frames stay as they are, for the pipelines that select columns by name.
         X = decode_table(table) if table.schema.columns is None else X
@@ -230,7 +233,7 @@ class _Experiment:
             )
             self.scheme = f"{len(self.folds)}-fold" + " by group" * by_group
         self.labels = np.searchsorted(self.classes, classes)[rows.labels]
-        self.clusters = find_clusters(rows, groups if test is None else None)
+        self.clusters = find_clusters(rows, table.schema)
 
     def _iterate_splits(self, folds: list[_Fold] | None) -> Iterator[_Split]:
         if folds is None:
@@ -243,9 +246,9 @@ class _Experiment:
     def evaluate(self, classifier: Any, methods: Sequence[str]) -> tuple[list[_Scores], float]:
         """Score a classifier, or else its Bayesian variants and then also return its evidence."""
         folds, scheme, has_variants = self.folds, self.scheme, methods is _BAYESIAN_METHODS
-        # A mixture's own leave-one-out keeps each row's part in the clustering and the stacking.
+        # A mixture or a stack has no closed form, and these folds also repeat its tuning.
         if scheme == "leave-one-out" and not isinstance(classifier, StreamingClassifier):
-            folds = _create_shuffled_folds(self.labels, self.clusters)
+            folds = _list_folds(assign_folds(self.clusters, self.labels, _REFIT_FOLD_COUNT))
             scheme = f"{len(folds)}-fold"
         indices, predictions = [], []
         for split in self._iterate_splits(folds):
@@ -321,8 +324,8 @@ def _list_folds(assignment: Int[np.ndarray, "N"]) -> list[_Fold]:
 
 
 def _create_folds(rows: LabeledRows, y: Labels, cv: Any, groups: np.ndarray | None) -> list[_Fold]:
-    if cv is None and rows.folds is not None:
-        return _list_folds(rows.folds)
+    if cv is None and rows.groups is not None:
+        return _list_folds(assign_folds(rows.groups, rows.labels))
     if isinstance(cv, Integral) and groups is not None:
         cv = StratifiedGroupKFold(cv)
     splits, indices = (
@@ -334,15 +337,6 @@ def _create_folds(rows: LabeledRows, y: Labels, cv: Any, groups: np.ndarray | No
             "cv gave no splits. Pass a number of folds, a splitter or a list of splits."
         )
     return folds
-
-
-def _create_shuffled_folds(
-    labels: Int[np.ndarray, "N"], clusters: Int[np.ndarray, "N"]
-) -> list[_Fold]:
-    """Return stratified folds that keep the copies of a row together, as leave-one-out does."""
-    first = np.unique(clusters, return_index=True)[1]
-    order = np.lexsort((np.random.default_rng(0).random(len(first)), labels[first]))
-    return _list_folds((np.argsort(order) % _REFIT_FOLD_COUNT)[clusters])
 
 
 def _find_groups_parameter(classifier: Any) -> str | None:
@@ -360,7 +354,9 @@ def _find_groups_parameter(classifier: Any) -> str | None:
 def _fit_split(classifier: Any, split: _Split) -> Any:
     has_groups = split.groups is not None and len(pd.unique(split.groups)) > 1
     name = _find_groups_parameter(classifier) if has_groups else None
-    return clone(classifier).fit(split.X, split.y, **{name: split.groups} if name else {})
+    with warnings.catch_warnings():  # they were reported once, by their rows in X
+        warnings.filterwarnings("ignore", ".*isolated_values='keep'")
+        return clone(classifier).fit(split.X, split.y, **{name: split.groups} if name else {})
 
 
 def _calibrate(model: BayesianGaussianClassifier) -> BayesianGaussianClassifier:

@@ -6,26 +6,24 @@ gives every standard error, and subtracting terms gives paired differences.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.data.rows import LabeledRows
-from bayesgauss.fitting.training_rows import merge_copies
+from bayesgauss.data.schema import Schema
+from bayesgauss.fitting.summaries.sample import create_sample
 
 CALIBRATION_BINS = 10
 
 type RowTerms = dict[str, Float[np.ndarray, "N"]]
 
 
-def find_clusters(rows: LabeledRows, groups: Any = None) -> Int[np.ndarray, "N"]:
+def find_clusters(rows: LabeledRows, schema: Schema) -> Int[np.ndarray, "N"]:
     """Number the independent units: groups if there are any, and else rows with their copies."""
-    if groups is not None:
-        return pd.factorize(np.asarray(copy_to_host(groups)))[0]
-    sample, inverse = merge_copies(rows)
+    if rows.groups is not None:
+        return pd.factorize(rows.groups)[0]
+    sample, inverse = create_sample(rows, np.bincount(rows.labels, rows.weight), schema)
     # Equal rows of a few discrete features are independent, and leave-one-out removes only one.
     is_copy = (sample.removed >= sample.rows.weights)[inverse]
     return pd.factorize(np.where(is_copy, inverse, -1 - np.arange(len(inverse))))[0]

@@ -1,1 +1,1 @@
-"""From rows to a ``FitResult``: statistics, EM, the prior search, calibration and stacking."""
+"""From rows to a ``FitResult``: one module for each kind of classifier, over shared subpackages."""

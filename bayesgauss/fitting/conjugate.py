@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 
 import numpy as np
 
 from bayesgauss.core.conjugate import NIW
 from bayesgauss.core.maximum_likelihood import find_singular
 from bayesgauss.core.statistics import compute_pooled_moments
-from bayesgauss.core.structure import get_diagonal
 from bayesgauss.data.labels import Labels
-from bayesgauss.data.limits import validate_magnitudes
+from bayesgauss.data.limits import convert_to_dense, validate_magnitudes
 from bayesgauss.data.priors import validate_class_prior, validate_niw, validate_prior_columns
-from bayesgauss.data.rows import LabeledRows, has_unlabeled_rows
+from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Table
 from bayesgauss.execution.threads import limit_blas_threads
-from bayesgauss.fitting.accumulate import convert_to_dense
-from bayesgauss.fitting.calibration import calibrate_model
-from bayesgauss.fitting.em import ExpectationStep, run_em
-from bayesgauss.fitting.extreme_rows import validate_pooled_variance
-from bayesgauss.fitting.model import MIN_THREADED_BLAS_FEATURES, Model
-from bayesgauss.fitting.reservoir import TrainingSample
+from bayesgauss.fitting.held_out.calibration import calibrate_member
+from bayesgauss.fitting.held_out.scores import HeldOut
+from bayesgauss.fitting.latent.assignment import assign_by_label
+from bayesgauss.fitting.latent.em import DEFAULT_TOLERANCE, ExpectationStep, run_em
 from bayesgauss.fitting.result import FitResult, StreamState
-from bayesgauss.fitting.search import PriorSearch
 from bayesgauss.fitting.settings import Settings
-from bayesgauss.fitting.summary import Summary, summarize_rows
+from bayesgauss.fitting.summaries.intake import summarize_table
+from bayesgauss.fitting.summaries.summary import Summary
+from bayesgauss.fitting.tuning.search import PriorSearch
+from bayesgauss.model.member import MAX_ITERATIONS, MIN_THREADED_BLAS_FEATURES, Member
+from bayesgauss.model.model import Model
 
 
-def create_model(settings: Settings, summary: Summary, latent: frozenset) -> Model:
-    """Return an untuned model of a summary."""
+def create_member(settings: Settings, summary: Summary, latent: frozenset) -> Member:
+    """Return an untuned member of a summary."""
     statistics, schema, prior = summary.statistics, summary.schema, None
     if not statistics.count.any():
         raise ValueError(
@@ -37,39 +38,42 @@ def create_model(settings: Settings, summary: Summary, latent: frozenset) -> Mod
             "must contain at least one non-zero number."
         )
     validate_magnitudes(statistics.minimum, statistics.maximum, schema)
+    validate_class_prior(settings.class_prior, summary.classes, statistics.count)
     if isinstance(settings.prior, NIW):
         validate_prior_columns(settings.prior, schema.columns)
         prior = validate_niw(settings.prior, schema.feature_count, statistics.structure)
-    if statistics.factor is not None:
-        # The low-rank form needs a shared, regular scale, and cancels beside an extreme row.
-        is_regular = not latent and compute_pooled_moments(statistics).is_inlier.all()
-        if not (is_regular and settings.has_automatic_prior):
-            statistics = convert_to_dense(statistics)
-    return Model(
+    if (
+        latent or not settings.has_automatic_prior
+    ):  # the low-rank form needs a shared, regular scale
+        statistics = statistics if statistics.factor is None else convert_to_dense(statistics)
+    return Member(
         statistics,
         "likelihood" if settings.method == "likelihood" else "predictive",
         prior,
-        validate_class_prior(settings.class_prior, summary.classes, statistics.count),
-        dtype=settings.dtype,
         latent=latent,
         features=schema.features,
         level_count=summary.level_count,
     )
 
 
-def validate_posterior(model: Model, classes: Labels) -> None:
+def create_model(settings: Settings, summary: Summary, member: Member) -> Model:
+    count = summary.statistics.count
+    class_prior = validate_class_prior(settings.class_prior, summary.classes, count)
+    return Model((member,), count, class_prior, settings.dtype)
+
+
+def validate_posterior(member: Member, classes: Labels) -> None:
     """Raise ``ValueError`` unless the rows have made an explicit prior a proper posterior."""
-    if not isinstance(model.prior, NIW) or model.has_proper_prior:
+    if not isinstance(member.prior, NIW) or member.has_proper_prior:
         return
-    posterior, (whitener, _) = model.posterior, model.factorization
+    posterior, (whitener, _) = member.posterior, member.factorization
     min_df = posterior.structure.get_block_size(len(posterior.active)) - 1
     is_proper = np.isfinite(whitener).reshape(len(whitener), -1).all(1) & (posterior.df > min_df)
     if posterior.structure.dense:
         is_proper &= ~find_singular(posterior.scale, whitener)
     is_proper = is_proper & (posterior.kappa > 0)
     if not is_proper.all():
-        index = is_proper.argmin()
-        index = index if model.component_class is None else model.component_class[index]
+        index = member.component_classes[is_proper.argmin()]
         raise ValueError(
             f"Class {classes.tolist()[index]!r} has too few distinct rows for the prior, so its "
             f"posterior is improper. Give the prior kappa > 0, df > {min_df} and a positive "
@@ -77,16 +81,9 @@ def validate_posterior(model: Model, classes: Labels) -> None:
         )
 
 
-def is_finite(model: Model) -> bool:
-    whitener, correction = model.factorization
-    diagonal = get_diagonal(whitener)[:, model.statistics.active]
-    is_regular = correction is None or (np.vecdot(correction, correction) < 1).all()
-    return bool(is_regular and ((diagonal > 0) & (diagonal < np.inf)).all())
-
-
-def validate_finite(model: Model, summary: Summary) -> None:
+def validate_finite(member: Member, summary: Summary) -> None:
     """Factorise now, and raise ``ValueError`` if the result is not finite."""
-    if is_finite(model):
+    if member.is_finite:
         return
     statistics = summary.statistics
     span = np.where(statistics.active, statistics.maximum - statistics.minimum, 0)
@@ -101,74 +98,80 @@ def validate_finite(model: Model, summary: Summary) -> None:
     )
 
 
-def set_unit_weight(model: Model, sample: TrainingSample) -> Model:
+def set_unit_weight(member: Member, summary: Summary) -> Member:
     """Size the floors of maximum likelihood by the weight of one of the sample's rows."""
-    if model.prior is not None or sample.unit_weight == model.unit_weight:
-        return model
-    return model.copy_with(unit_weight=sample.unit_weight)
+    if member.prior is not None or summary.sample is None:
+        return member
+    unit_weight = summary.sample.unit_weight
+    return (
+        member if unit_weight == member.unit_weight else member.copy_with(unit_weight=unit_weight)
+    )
 
 
-def start_fit(
-    settings: Settings, classes: Labels, table: Table, rows: LabeledRows
-) -> tuple[Summary, Model, ExpectationStep | None]:
-    """Summarise rows. If they have latent variables, also prepare EM and take its first guess."""
-    summary, missing_count = summarize_rows(settings, classes, table, rows, is_batch=False)
-    has_unlabeled = has_unlabeled_rows(rows, len(classes))
-    latent = frozenset(["missing"] * (missing_count is not None) + ["label"] * has_unlabeled)
-    model, step = create_model(settings, summary, latent), None
-    if latent:
-        step = ExpectationStep(model, rows)
-        validate_magnitudes(step.observed.minimum, step.observed.maximum, table.schema)
-        model = step.start(model)
-        summary = dataclasses.replace(summary, statistics=model.statistics)
-    validate_pooled_variance(model.statistics, rows, table.schema)
-    return summary, model, step
-
-
-def _tune_prior(model: Model, sample: TrainingSample, step: ExpectationStep | None) -> Model:
-    model = model.copy_with(prior=PriorSearch(model, sample, model.statistics).choose_shrinkage())
-    if step is None or "label" not in model.latent:
-        return model
+def _tune_prior(member: Member, summary: Summary) -> Member:
+    assert summary.sample is not None
+    held_out = HeldOut(summary.sample)
+    member = member.copy_with(prior=PriorSearch(member, held_out).choose_shrinkage())
+    if "label" not in member.latent:
+        return member
     # A few labelled rows call for a strong diagonal prior, under which EM would cut across
     # correlated classes. So search again once the unlabelled rows have a first assignment.
-    model = step.accumulate(model, step.assign(model))
-    assignment = ExpectationStep(model, sample.rows).assign(model)
-    search = PriorSearch(model, sample, model.statistics, assignment)
-    return model.copy_with(prior=search.choose_shrinkage())
+    return member.copy_with(
+        prior=PriorSearch(member, held_out, iteration_count=1).choose_shrinkage()
+    )
 
 
-def finish_fit(
-    settings: Settings, summary: Summary, model: Model, step: ExpectationStep | None
+def _converge(member: Member, step: ExpectationStep) -> Member:
+    tolerance = 1e-7 if member.prior is None else DEFAULT_TOLERANCE
+    member, change = run_em(member, step, MAX_ITERATIONS, tolerance)
+    if change > max(tolerance, 1e-4):
+        warnings.warn(
+            f"EM was still moving by {change:.1g} standard deviations a step after "
+            f"{MAX_ITERATIONS} steps: the observed values say little about some covariance. "
+            "Drop columns that are nearly all missing, or use a simpler covariance_type.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return member
+
+
+@np.errstate(all="ignore")
+def calibrate_result(result: FitResult, held_out: HeldOut | None = None) -> FitResult:
+    """Fit the temperature of a single member, which still has its sample of rows."""
+    assert result.sample is not None
+    member = calibrate_member(result.best_member, held_out or HeldOut(result.sample))
+    stream = dataclasses.replace(result.stream, is_calibrated=True)
+    return dataclasses.replace(result.with_member(member), stream=stream)
+
+
+def _fit_summary(
+    settings: Settings, summary: Summary, rows: LabeledRows, latent: frozenset
 ) -> FitResult:
     """Tune the prior, run EM and calibrate."""
-    reservoir = summary.reservoir
-    assert reservoir is not None
+    member, class_count = create_member(settings, summary, latent), len(summary.classes)
+    step = ExpectationStep(rows, member.features, class_count) if latent else None
+    if step is not None:
+        member = step.start(member, assign_by_label(rows, class_count))
     if settings.has_automatic_prior:
-        model = _tune_prior(model, reservoir.sample, step)
-    validate_posterior(model, summary.classes)
-    if step or model.level_count is not None or (model.prior is None and model.floor.any()):
-        model = set_unit_weight(model, reservoir.sample)
-    model = model if step is None else run_em(model, step)
-    model = model if model.method == settings.method else model.copy_with(method=settings.method)
-    summary = dataclasses.replace(
-        summary, statistics=model.statistics, level_count=model.level_count
+        member = _tune_prior(member, summary)
+    validate_posterior(member, summary.classes)
+    if step or member.level_count is not None or (member.prior is None and member.floor.any()):
+        member = set_unit_weight(member, summary)
+    if step is not None:
+        member = _converge(member, step)
+    if member.statistics is not summary.statistics:
+        changes = {"statistics": member.statistics, "level_count": member.level_count}
+        summary = dataclasses.replace(summary, **changes)
+    member = (
+        member if member.method == settings.method else member.copy_with(method=settings.method)
     )
-    validate_finite(model, summary)
+    validate_finite(member, summary)
+    model = create_model(settings, summary, member)
     result = FitResult(summary, model, StreamState(model.class_count))
     return calibrate_result(result) if settings.calibrate else result
 
 
 @np.errstate(all="ignore")
-def calibrate_result(result: FitResult) -> FitResult:
-    """Fit the temperature of a single model, which still has its sample of rows."""
-    assert result.sample is not None
-    model = calibrate_model(result.best_model, result.sample, result.summary.statistics)
-    return dataclasses.replace(
-        result, model=model, stream=dataclasses.replace(result.stream, is_calibrated=True)
-    )
-
-
-@np.errstate(all="ignore")
 def fit_rows(settings: Settings, classes: Labels, table: Table, rows: LabeledRows) -> FitResult:
     with limit_blas_threads(8 < table.schema.feature_count < MIN_THREADED_BLAS_FEATURES):
-        return finish_fit(settings, *start_fit(settings, classes, table, rows))
+        return _fit_summary(settings, *summarize_table(settings, classes, table.schema, rows))

@@ -10,17 +10,22 @@ import numpy as np
 from jaxtyping import Float
 from sklearn.exceptions import NotFittedError
 
+from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.core.shrinkage import Shrinkage
 from bayesgauss.data.labels import Labels, encode_labels, label_rows
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Schema, Table
 from bayesgauss.data.tables import read_table
 from bayesgauss.execution.threads import limit_blas_threads
-from bayesgauss.fitting.held_out_record import HeldOutRecord, pool_records, record_held_out
-from bayesgauss.fitting.model import MIN_THREADED_BLAS_FEATURES, Model, Stack
-from bayesgauss.fitting.reservoir import TrainingSample
-from bayesgauss.fitting.search import PriorSearch, SearchHistory
-from bayesgauss.fitting.summary import Summary
+from bayesgauss.fitting.held_out.record import HeldOutRecord, pool_records, record_held_out
+from bayesgauss.fitting.held_out.scores import HeldOut
+from bayesgauss.fitting.summaries.intake import omit_incomplete_rows
+from bayesgauss.fitting.summaries.sample import TrainingSample
+from bayesgauss.fitting.summaries.summary import Summary
+from bayesgauss.fitting.summaries.training_rows import validate_training_rows
+from bayesgauss.fitting.tuning.search import PriorSearch, SearchHistory
+from bayesgauss.model.member import MIN_THREADED_BLAS_FEATURES, Member, get_fields
+from bayesgauss.model.model import Model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +48,7 @@ class FitResult:
     """
 
     summary: Summary  # by class and in the data's units, also where the model is a mixture
-    model: Model | Stack
+    model: Model
     stream: StreamState
     saved_held_out: HeldOutRecord | None = None
     unlabeled_value: Any = None
@@ -57,19 +62,13 @@ class FitResult:
         return self.summary.schema
 
     @property
-    def best_model(self) -> Model:
-        """The model, or the best single member of a stack: the one that provides densities."""
-        best = self.model.members[0]
-        return best if best is self.model else best.copy_with(class_prior=self.model.class_prior)
+    def best_member(self) -> Member:
+        """The member that provides densities: the only one, or a stack's best on its own."""
+        return self.model.members[0]
 
     @property
     def sample(self) -> TrainingSample | None:
-        """The sample of training rows, if this process has one with a labelled row."""
-        if (reservoir := self.summary.reservoir) is None:
-            return None
-        return (
-            reservoir.sample if (reservoir.sample.rows.labels < len(self.classes)).any() else None
-        )
+        return self.summary.sample
 
     @cached_property
     def held_out(self) -> HeldOutRecord | None:
@@ -78,24 +77,15 @@ class FitResult:
         if sample is None:
             return saved
         with limit_blas_threads(self.schema.feature_count < MIN_THREADED_BLAS_FEATURES):
-            record = record_held_out(self.model, sample, self.summary.statistics)
+            record = record_held_out(self.model, HeldOut(sample))
         earlier_fraction = 1 - self.summary.covered_fraction
-        if saved is None or not len(saved.labels) or earlier_fraction < 1e-9:
+        if (
+            saved is None
+            or not (saved.has_predictions and len(saved.labels))
+            or earlier_fraction < 1e-9
+        ):
             return record
         return pool_records(saved, record, earlier_fraction)
-
-    @property
-    def held_out_predictions(self) -> HeldOutRecord | None:
-        """``held_out``, unless it has only outlier scores."""
-        return self.held_out if self.held_out and len(self.held_out.labels) else None
-
-    def require_held_out(self, purpose: str) -> HeldOutRecord:
-        if (record := self.held_out_predictions) is None:
-            raise ValueError(
-                f"{purpose} needs held-out scores, which this model lacks: it was saved in format "
-                "1, or derived or merged from loaded models without X and y. Fit it again."
-            )
-        return record
 
     @cached_property
     @np.errstate(all="ignore")
@@ -103,10 +93,9 @@ class FitResult:
         """The same result, with what later calls need from the sample in place of the sample."""
         if self.summary.reservoir is None:
             return self
-        stream, model, sample = self.stream, self.best_model, self.sample
-        is_automatic = isinstance(model.prior, Shrinkage)
-        if stream.is_stream and is_automatic and sample is not None:
-            search = PriorSearch(model, sample, self.summary.statistics, history=stream.history)
+        stream, member, sample = self.stream, self.best_member, self.sample
+        if stream.is_stream and isinstance(member.prior, Shrinkage) and sample is not None:
+            search = PriorSearch(member, HeldOut(sample), stream.history)
             stream = dataclasses.replace(stream, history=search.record_history())
         summary = dataclasses.replace(self.summary, reservoir=None)
         return dataclasses.replace(
@@ -114,24 +103,19 @@ class FitResult:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            each.name: getattr(self.without_rows, each.name) for each in dataclasses.fields(self)
-        }
+        return get_fields(self.without_rows)
 
-    def copy_with(self, **model_changes: Any) -> FitResult:
-        model = self.model.copy_with(**model_changes)
-        has_same_scores = model_changes.keys() <= {"class_prior"}
-        return dataclasses.replace(self, model=model) if has_same_scores else self.with_model(model)
+    def __deepcopy__(self, memo: dict) -> FitResult:
+        return self  # it is immutable, and a copy of its pickled state would lack the sample
 
-    def with_model(self, model: Model | Stack) -> FitResult:
-        """Return the result of a related model. Saved predictions do not describe that one."""
+    def with_class_prior(self, class_prior: np.ndarray | None) -> FitResult:
+        return dataclasses.replace(self, model=self.model.copy_with(class_prior=class_prior))
+
+    def with_member(self, member: Member) -> FitResult:
+        """Return the result of a related member alone. Saved predictions do not describe that."""
         if (saved := self.saved_held_out) is not None:
-            empty = {
-                name: getattr(saved, name)[:0]
-                for name in ("labels", "predicted", "log_odds", "weight")
-            }
-            saved = saved._replace(**empty)
-        return dataclasses.replace(self, model=model, saved_held_out=saved)
+            saved = saved._replace(has_predictions=False)
+        return dataclasses.replace(self, model=self.model.with_member(member), saved_held_out=saved)
 
     def read_table(self, X: Any, owner: str = "the model") -> Table:
         """Validate rows against the fitted columns."""
@@ -140,16 +124,22 @@ class FitResult:
     def read_labeled_rows(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
     ) -> LabeledRows:
-        """Validate labelled rows against the fitted columns and classes."""
-        found, rows = label_rows(
-            self.read_table(X), X, y, sample_weight, groups, self.unlabeled_value
-        )
+        """Validate labelled rows against the fitted columns and classes, and copy them to the host."""
+        table = self.read_table(X)
+        labels, rows = label_rows(table, X, y, sample_weight, groups, self.unlabeled_value)
         indices = encode_labels(
-            self.classes, found, "Pass rows of the classes that it was fitted on."
+            self.classes, labels, "Pass rows of the classes that it was fitted on."
         )
-        return rows._replace(
-            labels=np.append(indices, np.uint16(len(self.classes))).take(rows.labels)
-        )
+        labels = np.append(indices, np.uint16(len(self.classes))).take(rows.labels)
+        return rows._replace(values=copy_to_host(rows.values), labels=labels)
+
+    def validate_training_rows(self, rows: LabeledRows) -> LabeledRows:
+        """Return rows as the fit weighted them. Raise ``ValueError`` if it did not have them."""
+        latent = self.best_member.latent
+        if self.schema.isolated and "missing" not in latent:
+            rows = omit_incomplete_rows(rows, self.schema)
+        validate_training_rows(self.summary, latent, rows)
+        return rows
 
 
 def get_fit_result(estimator: Any) -> FitResult:

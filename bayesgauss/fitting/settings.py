@@ -14,6 +14,7 @@ class Settings(NamedTuple):
     class_prior: Any = None  # as the user gave it; it is validated once the classes are known
     calibrate: bool = False
     dtype: str = "float64"
+    keeps_isolated_values: bool = False
 
     @property
     def has_automatic_prior(self) -> bool:

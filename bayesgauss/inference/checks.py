@@ -9,11 +9,11 @@ from scipy.special import logsumexp
 from bayesgauss.core.features import sample_levels
 from bayesgauss.core.sampling import sample_rows
 from bayesgauss.data.rows import LabeledRows
-from bayesgauss.fitting.prediction import create_noise_source
 from bayesgauss.inference.blocks import compute_in_blocks, get_block_size
 from bayesgauss.inference.draws import Parameters, create_discriminant
 from bayesgauss.inference.scoring import DrawScorer, Scores
 from bayesgauss.inference.shapes import Sites
+from bayesgauss.model.prediction import create_noise_source
 
 
 def compute_pointwise_log_likelihood(

@@ -19,7 +19,6 @@ from bayesgauss.backend import (
     pytree,
     static,
 )
-from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.core.conjugate import NIW, Posterior
 from bayesgauss.core.features import FeatureMap, find_levels, map_features
 from bayesgauss.core.shrinkage import Shrinkage, compute_prior_target
@@ -27,13 +26,12 @@ from bayesgauss.core.statistics import ClassStatistics, compute_pooled_moments
 from bayesgauss.core.structure import Matrices, Structured
 from bayesgauss.data.rows import LabeledRows, select_rows
 from bayesgauss.data.schema import Schema
-from bayesgauss.fitting.accumulate import accumulate_statistics, count_levels
-from bayesgauss.fitting.model import Model, Stack
 from bayesgauss.fitting.result import FitResult, get_fit_result
-from bayesgauss.fitting.training_rows import validate_training_rows
+from bayesgauss.fitting.summaries.accumulate import accumulate_statistics, count_levels
 from bayesgauss.inference.robust import fit_robust_model
 from bayesgauss.inference.simplex import Sizes, get_segment_indices
 from bayesgauss.inference.whiteners import get_diagonal
+from bayesgauss.model.member import Member
 
 MODEL_NAMES = ("conjugate", "hierarchical", "student_t")
 _LATENT_SUBJECTS = {
@@ -201,7 +199,7 @@ class _Units(NamedTuple):
         return ClassStatistics(*arrays, statistics.covariance_type)  # type: ignore[call-arg]
 
 
-def _compute_units(model: Model) -> _Units:
+def _compute_units(model: Member) -> _Units:
     posterior, in_use = model.posterior, np.asarray(model.statistics.active)
     variance = get_diagonal(posterior.scale, posterior.structure.dense).sum(0)
     center = compute_pooled_moments(model.statistics).mean
@@ -219,7 +217,7 @@ def _convert_prior(prior: NIW, template: Posterior) -> Posterior:
     return dataclasses.replace(template, **changes)
 
 
-def _create_hyperprior(model: Model) -> NIW:
+def _create_hyperprior(model: Member) -> NIW:
     """Return a weak prior to replace the automatic one: the hierarchical model infers pooling."""
     assert isinstance(model.prior, Shrinkage)
     structure, active = model.statistics.structure, np.asarray(model.statistics.active)
@@ -304,7 +302,7 @@ def describe_latent_variables(result: FitResult, model: str) -> str | None:
     """Return why the likelihood needs rows, as a sentence's subject; None if statistics suffice."""
     if model == "student_t":
         return "The student_t model"
-    latent = result.best_model.latent
+    latent = result.best_member.latent
     return next((subject for name, subject in _LATENT_SUBJECTS.items() if name in latent), None)
 
 
@@ -323,28 +321,26 @@ def _read_training_rows(
             f"{subject or 'The pointwise log-likelihood'} needs rows and labels, and a fit keeps "
             "none. Pass the training X and y, and sample_weight if the fit had one."
         )
-    rows = result.read_labeled_rows(X, y, sample_weight)
-    rows = rows._replace(values=copy_to_host(rows.values))
-    validate_training_rows(result.summary, result.best_model.latent, rows)
+    rows = result.validate_training_rows(result.read_labeled_rows(X, y, sample_weight))
     total, expected = rows.weights.sum(), result.summary.statistics.count.sum()
     if not total or (subject and not np.isclose(total, expected, rtol=1e-6, atol=0)):
         raise ValueError(
-            f"The weights of these rows sum to {total:g}, expected {expected:g}. Pass all of the "
-            "X, y and sample_weight used in fit."
+            f"These are not the rows of the fit: their weights sum to {total:g}, expected "
+            f"{expected:g}. Pass all of the X, y and sample_weight used in fit."
         )
     return rows
 
 
-def _get_bayesian_model(result: FitResult) -> Model:
+def _get_bayesian_model(result: FitResult) -> Member:
     """Return the model in dense form. Raise ``ValueError`` if it has no posterior to draw from."""
-    if isinstance(result.model, Stack):
+    if result.model.is_stack:
         raise ValueError(
             "An AutoGaussianClassifier stacks several models, so it has no posterior. Pass its "
             "best_estimator_."
         )
-    if result.model.prior is None:
+    if result.best_member.prior is None:
         raise ValueError("A GaussianClassifier has no posterior. Fit a BayesianGaussianClassifier.")
-    model = result.model.to_dense()
+    model = result.best_member.to_dense()
     if model.statistics.active.any():
         return model
     if model.level_count is None:
@@ -445,12 +441,12 @@ def create_model_data(
     data = ModelData(
         prior=prior,
         approximation=approximation,
-        count=fitted.class_count,
+        count=result.model.class_count,
         level_count=fitted.level_count,
         expected_level_count=fitted.level_count,
         statistics=units.convert_statistics(fitted.statistics),
         blocks=(),
-        class_prior=np.ones(1) if len(result.classes) == 1 else fitted.class_prior,
+        class_prior=np.ones(1) if len(result.classes) == 1 else result.model.class_prior,
         tail_df=None if model == "student_t" else fitted.tail_df,
         center=units.center,
         unit=units.unit,

@@ -10,8 +10,8 @@ from bayesgauss.core.conjugate import NIW
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Schema, Table
 from bayesgauss.fitting.conjugate import fit_rows
-from bayesgauss.fitting.model import Model
 from bayesgauss.fitting.settings import Settings
+from bayesgauss.model.member import Member
 
 _INLIER_FRACTION = 0.8  # the fraction of rows that is assumed to have no outlier
 _OUTLIER_THRESHOLD = 3.5  # in inlier radii: 4.5 standard deviations of a Gaussian column
@@ -27,11 +27,13 @@ def _compute_robust_weights(rows: LabeledRows) -> Float[np.ndarray, " N"]:
     return np.maximum((threshold / np.maximum(score, threshold)) ** 4, 1e-280)
 
 
-def fit_robust_model(model: Model, rows: LabeledRows) -> Model:
+def fit_robust_model(model: Member, rows: LabeledRows) -> Member:
     """Refit to mapped ``rows``, weighted so that an outlier's influence decreases with distance."""
     prior = model.prior if isinstance(model.prior, NIW) else "auto"
-    settings = Settings(model.statistics.covariance_type, "predictive", prior)  # type: ignore[arg-type]
+    settings = Settings(
+        model.statistics.covariance_type, "predictive", prior, keeps_isolated_values=True
+    )  # type: ignore[arg-type]
     table = Table(rows.values, Schema(rows.values.shape[1]))
     weighted = rows._replace(weight=rows.weights * _compute_robust_weights(rows))
     result = fit_rows(settings, np.arange(len(model.class_count)), table, weighted)
-    return result.best_model.to_dense()
+    return result.best_member.to_dense()

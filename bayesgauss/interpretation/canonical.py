@@ -21,8 +21,8 @@ from bayesgauss.core.statistics import (
 )
 from bayesgauss.data.schema import Table
 from bayesgauss.execution.executors import RowCost, map_rows
-from bayesgauss.fitting.prediction import get_output_dtype, predict_rows, score_rows
 from bayesgauss.fitting.result import FitResult
+from bayesgauss.model.prediction import get_output_dtype, predict_rows, score_rows
 
 MIN_EIGENVALUE = 1e-10  # of a correlation matrix; a smaller one is rounding error
 

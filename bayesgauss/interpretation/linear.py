@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float
 
+from bayesgauss.core.discriminant import get_members
 from bayesgauss.fitting.result import FitResult
 
 
 def find_nonlinearity(result: FitResult) -> str | None:
     """Return why the discriminants are not linear, and the remedy; None if they are linear."""
-    model = result.best_model
+    model = result.best_member
     if not model.statistics.structure.shared or len(result.model.members) > 1:
         return (
             "each class has its own covariance. Use GaussianClassifier(covariance_type='tied'), "
@@ -41,7 +42,7 @@ def compute_coefficients(
             f"This model has no coef_ or intercept_, because its discriminants are not linear: "
             f"{reason}."
         )
-    discriminant, count = result.best_model.discriminant, result.model.class_count
+    discriminant, count = get_members(result.model.discriminant)[0], result.model.class_count
     # Slopes are defined up to a vector that all classes share. Measured from the training mean,
     # they are small for a feature that does not separate the classes.
     center, whitener = np.average(discriminant.mean, 0, count), discriminant.whitener[0]

@@ -12,8 +12,8 @@ import pandas as pd
 
 from bayesgauss.core.features import sum_by_column
 from bayesgauss.core.shrinkage import Shrinkage
-from bayesgauss.fitting.held_out_record import MAX_CONFUSION_CLASSES, HeldOutRecord
-from bayesgauss.fitting.model import Stack
+from bayesgauss.decisions.record import find_absent_classes
+from bayesgauss.fitting.held_out.record import MAX_CONFUSION_CLASSES, HeldOutRecord
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.interpretation.canonical import get_canonical_axes
 from bayesgauss.interpretation.significance import (
@@ -144,7 +144,7 @@ def _convert_whole_numbers(count: np.ndarray) -> np.ndarray:
 
 def _describe_model(result: FitResult) -> dict[str, Any]:
     """Describe the settings and the prior; of a stack, those of its best member."""
-    model, summary = result.best_model, result.summary
+    model, summary = result.best_member, result.summary
     entries: dict[str, Any] = {
         "covariance_type": model.statistics.covariance_type,
         "method": _METHOD_NAMES[model.method],
@@ -152,7 +152,7 @@ def _describe_model(result: FitResult) -> dict[str, Any]:
         "classes": len(result.classes),
         "numeric_features": result.schema.feature_count - len(result.schema.levels),
         "categorical_features": len(result.schema.levels) or None,
-        "stacked_models": len(result.model.members) if isinstance(result.model, Stack) else None,
+        "stacked_models": len(result.model.members) if result.model.is_stack else None,
         "components": None if model.component_class is None else len(model.component_class),
         "tail_df": model.tail_df,
     }
@@ -168,8 +168,8 @@ def _describe_model(result: FitResult) -> dict[str, Any]:
     elif prior is not None:
         entries |= {"prior": "NIW", "prior_kappa": float(prior.kappa), "prior_df": float(prior.df)}
     entries["temperature"] = None if model.temperature == 1 else model.temperature
-    if not isinstance(result.model, Stack) and np.isfinite(model.log_evidence):
-        entries["log_evidence"] = model.log_evidence
+    if np.isfinite(result.model.log_evidence):
+        entries["log_evidence"] = result.model.log_evidence
     return {name: value for name, value in entries.items() if value is not None}
 
 
@@ -189,6 +189,11 @@ def _tabulate_levels(result: FitResult, classes: pd.Index) -> pd.DataFrame | Non
     keys = [(names[j], level) for j in sorted(levels) for level in levels[j] or [np.nan]]
     index = pd.MultiIndex.from_tuples(keys, names=["feature", "level"])
     return pd.DataFrame((count / sum_by_column(features, count)).T, index, classes)
+
+
+def _get_predictions(result: FitResult) -> HeldOutRecord | None:
+    record = result.held_out
+    return record if record is not None and record.has_predictions and len(record.labels) else None
 
 
 def _score_classes(
@@ -232,29 +237,35 @@ def _tabulate_axes(result: FitResult) -> pd.DataFrame | None:
 
 
 def _list_caveats(result: FitResult, has_tests: bool) -> Iterator[str]:
-    record, row_count = result.held_out_predictions, result.summary.row_count
+    record, row_count = _get_predictions(result), result.summary.row_count
     total = result.summary.statistics.count.sum()
-    if isinstance(result.model, Stack):
+    if result.model.is_stack:
         yield "The prior and the temperature are those of the best candidate."
-    if record is None:
+    if result.held_out is None or not result.held_out.has_predictions:
         yield "No held-out scores: they were not saved with this model. Fit it again."
+    elif record is None:
+        yield "No held-out scores: every class has too few rows or groups to hold one out."
     else:
+        if absent_count := np.count_nonzero(find_absent_classes(result, record)):
+            yield f"Held-out scores omit {absent_count:,} of the classes, which had no row to score."
         if row_count is not None and len(record.labels) < 0.9 * row_count:
             yield (
                 f"Held-out scores come from {len(record.labels):,} distinct labelled rows, scaled "
                 "to the class counts."
             )
-        if not np.allclose(record.log_prior, result.model.discriminant.log_prior):
+        if not np.allclose(record.decision_log_prior, result.model.discriminant.log_prior):
             yield "Held-out scores use the class probabilities that the model was saved with."
         if len(result.classes) > MAX_CONFUSION_CLASSES:
             yield f"No confusion matrix: there are more than {MAX_CONFUSION_CLASSES:,} classes."
     if weight := get_canonical_axes(result).shrinkage_weight:
         yield f"The canonical axes shrink the pooled covariance by {weight:.3g} to its diagonal."
-    if has_tests and "missing" in result.best_model.latent:
+    if has_tests and "missing" in result.best_member.latent:
         yield (
             "The tests count EM's estimates of missing values as observed, so their p-values are "
             "too small if many are missing. For exact tests, fit the complete rows."
         )
+    if has_tests and (design_effect := result.summary.design_effect) > 1:
+        yield f"The tests count {design_effect:.3g} rows of a group as one, their design effect."
     if has_tests and row_count is not None and not np.isclose(total, row_count):
         yield f"The tests count the weights as rows: {total:g} in all."
 
@@ -268,7 +279,7 @@ def summarize_model(result: FitResult, title: str) -> ModelSummary:
         "count": _convert_whole_numbers(result.summary.statistics.count),
         "prior": np.exp(result.model.discriminant.log_prior),
     }
-    if (record := result.held_out_predictions) is not None:
+    if (record := _get_predictions(result)) is not None:
         entries["held_out_error"], rates, confusion_matrix = _score_classes(result, record, classes)
         by_class |= rates
 
@@ -289,7 +300,7 @@ def summarize_model(result: FitResult, title: str) -> ModelSummary:
     return ModelSummary(
         title,
         pd.Series(entries, dtype=object).to_frame("value"),
-        pd.DataFrame(result.model.candidates) if isinstance(result.model, Stack) else None,
+        pd.DataFrame(result.model.candidates) if result.model.is_stack else None,
         pd.DataFrame(by_class, classes),
         _tabulate_means(result, classes),
         _tabulate_levels(result, classes),

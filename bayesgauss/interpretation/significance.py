@@ -1,4 +1,7 @@
-"""Wilks' lambda, Box's M and BIC, from sufficient statistics. Weights count as rows."""
+"""Wilks' lambda, Box's M and BIC, from sufficient statistics. Weights count as rows.
+
+After a fit with groups, the tests divide the counts by the design effect, as Rao and Scott did.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,13 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, fdtrc, xlogy
+from scipy.special import fdtrc, xlogy
 
 from bayesgauss.core.features import sum_by_column
 from bayesgauss.core.structure import replace_zeros
-from bayesgauss.fitting.model import Model
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.interpretation.canonical import MIN_EIGENVALUE, CanonicalAxes, get_canonical_axes
+from bayesgauss.model.member import Member
 
 
 class NotApplicableError(ValueError):
@@ -34,6 +37,10 @@ class InformationCriterion(NamedTuple):
     bic: float
 
 
+def _count_independent_rows(result: FitResult) -> np.ndarray:
+    return result.summary.statistics.count / result.summary.design_effect
+
+
 def _get_exact_axes(result: FitResult) -> CanonicalAxes:
     """Return the canonical axes, if they are those of labelled rows' own pooled covariance."""
     statistics = result.summary.statistics
@@ -41,12 +48,12 @@ def _get_exact_axes(result: FitResult) -> CanonicalAxes:
         raise NotApplicableError(
             f"a {statistics.covariance_type!r} model keeps no covariances between features"
         )
-    if "label" in result.best_model.latent:
+    if "label" in result.best_member.latent:
         raise NotApplicableError("the model inferred the classes of the unlabelled rows")
     if np.count_nonzero(statistics.count) < 2 or not statistics.active.any():
         raise NotApplicableError("it needs two classes and a numeric feature that varies")
     axes = get_canonical_axes(result)
-    residual_df = statistics.count.sum() - np.count_nonzero(statistics.count)
+    residual_df = _count_independent_rows(result).sum() - np.count_nonzero(statistics.count)
     if axes.shrinkage_weight or not 0 < len(axes.whitening.eigenvalues) <= residual_df:
         raise NotApplicableError("the pooled covariance is singular, or the total weight too small")
     return axes
@@ -54,7 +61,7 @@ def _get_exact_axes(result: FitResult) -> CanonicalAxes:
 
 def compute_wilks_lambda(result: FitResult) -> Significance:
     """Test that the class means are equal, with Rao's F approximation."""
-    axes, count = _get_exact_axes(result), result.summary.statistics.count
+    axes, count = _get_exact_axes(result), _count_independent_rows(result)
     rank, between_df = len(axes.whitening.eigenvalues), int(np.count_nonzero(count)) - 1
     log_lambda, df = -float(np.log1p(axes.eigenvalues).sum()), rank * between_df
     divisor = rank**2 + between_df**2 - 5
@@ -66,13 +73,13 @@ def compute_wilks_lambda(result: FitResult) -> Significance:
 
 
 def compute_box_m(result: FitResult) -> Significance:
-    """Test that the class covariances are equal, with Box's chi-squared approximation."""
+    """Test that the class covariances are equal, with Box's F approximation."""
     statistics = result.summary.statistics
     if statistics.structure.shared:
         raise NotApplicableError("a 'tied' model keeps only the pooled covariance")
     axes, is_present = _get_exact_axes(result), statistics.count > 0
     unit, basis, eigenvalues, _ = axes.whitening
-    class_df, rank = statistics.count[is_present] - 1, len(eigenvalues)
+    class_df, rank = _count_independent_rows(result)[is_present] - 1, len(eigenvalues)
     singular = NotApplicableError("the covariance of a class is singular")
     if statistics.factor is not None or class_df.min() < rank:
         raise singular
@@ -85,23 +92,36 @@ def compute_box_m(result: FitResult) -> Significance:
     pooled_df, between_df = float(class_df.sum()), len(class_df) - 1
     log_det = np.log(spectra).sum(1) + rank * np.log(pooled_df / class_df)
     statistic = max(0.0, -float(class_df @ log_det))
-    correction = (2 * rank**2 + 3 * rank - 1) / (6 * (rank + 1) * between_df)
-    chi_squared = statistic * (1 - correction * (float((1 / class_df).sum()) - 1 / pooled_df))
+    if class_df.min() < 2 * rank:  # with fewer, it rejects over 7% of null samples at 5%
+        raise NotApplicableError(
+            "its F approximation needs over twice as many rows in each class as there are features"
+        )
+    first = (2 * rank**2 + 3 * rank - 1) / (6 * (rank + 1) * between_df)
+    first *= float((1 / class_df).sum()) - 1 / pooled_df
+    second = (rank - 1) * (rank + 2) / (6 * between_df)
+    second *= float((1 / class_df**2).sum()) - 1 / pooled_df**2
     df = between_df * rank * (rank + 1) // 2
-    p_value = chdtrc(df, chi_squared)
-    return Significance(statistic, "chi-squared", chi_squared, df, np.nan, p_value)
+    denominator_df = (df + 2) / abs(second - first**2)
+    if second > first**2:
+        f_value = statistic * (1 - first - df / denominator_df) / df
+    else:
+        bound = denominator_df / (1 - first + 2 / denominator_df)
+        f_value = denominator_df * statistic / (df * max(bound - statistic, np.finfo(float).eps))
+    return Significance(
+        statistic, "F", f_value, df, denominator_df, fdtrc(df, denominator_df, f_value)
+    )
 
 
 def compute_bic(result: FitResult) -> InformationCriterion:
     """Return −2 log p(X, y) + parameters × log N at the maximum-likelihood estimate."""
-    model, summary = result.best_model, result.summary
+    model, summary = result.best_member, result.summary
     is_transformed = model.features is not None and model.features.scale is not None
     if model.latent or is_transformed or len(result.model.members) > 1:
         raise NotApplicableError(
             "it needs one Gaussian in each class, fitted to complete, labelled rows"
         )
     statistics = summary.statistics
-    estimate, structure = Model(statistics, "likelihood"), statistics.structure
+    estimate, structure = Member(statistics, "likelihood"), statistics.structure
     if statistics.factor is not None or estimate.floor.any():
         raise NotApplicableError("a covariance is singular, so the likelihood has no maximum")
     count, dimension = statistics.count, int(statistics.active.sum())

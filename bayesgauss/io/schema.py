@@ -20,12 +20,13 @@ from bayesgauss.core.features import FeatureMap
 from bayesgauss.core.shrinkage import Shrinkage
 from bayesgauss.core.statistics import ClassStatistics
 from bayesgauss.data.schema import Schema
-from bayesgauss.fitting.held_out_record import HeldOutRecord
-from bayesgauss.fitting.model import Model, Stack
+from bayesgauss.fitting.held_out.record import HeldOutRecord
 from bayesgauss.fitting.result import FitResult, StreamState
-from bayesgauss.fitting.search import SearchHistory
-from bayesgauss.fitting.summary import Summary
+from bayesgauss.fitting.summaries.summary import Summary
+from bayesgauss.fitting.tuning.search import SearchHistory
 from bayesgauss.io.archive import Arrays
+from bayesgauss.model.member import Member, Recipe
+from bayesgauss.model.model import Model
 
 
 class Record(NamedTuple):
@@ -43,18 +44,25 @@ RECORDS = {
     "FitResult": _define_record(
         FitResult, "summary model stream unlabeled_value", held_out="saved_held_out"
     ),
-    "Summary": _define_record(Summary, "classes schema statistics level_count row_count"),
-    "Schema": _define_record(Schema, "feature_count columns levels"),
+    "Summary": _define_record(
+        Summary, "classes schema statistics level_count row_count groups design_effect"
+    ),
+    "Schema": _define_record(Schema, "feature_count columns levels isolated"),
     "ClassStatistics": _define_record(
         ClassStatistics, "count mean scatter minimum maximum covariance_type factor"
     ),
     "Model": _define_record(
-        Model,
-        "statistics method prior class_prior temperature dtype latent unit_weight "
-        "component_class tail_df features level_count",
+        Model, "members class_count class_prior dtype weights min_likelihood_ratio candidates"
+    ),
+    "Member": _define_record(
+        Member,
+        "statistics method prior temperature latent unit_weight component_class tail_df features "
+        "level_count recipe adapts_temperature floor_statistics",
         derived_prior="saved_prior",
     ),
-    "Stack": _define_record(Stack, "members weights candidates class_prior dtype"),
+    "Recipe": _define_record(
+        Recipe, "component_count transform indicators metrics max_iterations seed"
+    ),
     "NIW": _define_record(NIW, "mean kappa df scale"),
     "Shrinkage": _define_record(Shrinkage, "strength diagonal_share by_range unit_weight"),
     "FeatureMap": _define_record(FeatureMap, "level_counts center scale level_frequency"),
@@ -65,7 +73,8 @@ RECORDS = {
     "HeldOutRecord": _define_record(
         HeldOutRecord,
         "labels predicted log_odds weight log_prior outlier_scores outlier_quantiles "
-        "temperature confusion",
+        "temperature confusion decision_log_prior min_observed_fraction design_effect "
+        "has_predictions",
     ),
 }
 _RECORD_NAMES = {record.type: name for name, record in RECORDS.items()}

@@ -18,12 +18,13 @@ from bayesgauss.estimators.base import BaseClassifier
 from bayesgauss.estimators.bayesian import BayesianGaussianClassifier
 from bayesgauss.estimators.maximum_likelihood import GaussianClassifier
 from bayesgauss.estimators.mixture import BayesianMixtureClassifier
-from bayesgauss.fitting.model import Model, Stack
 from bayesgauss.fitting.result import FitResult, get_fit_result
 from bayesgauss.io.archive import Arrays, read_archive, write_archive
+from bayesgauss.io.migration import MIGRATIONS
 from bayesgauss.io.schema import decode_value, encode_value
+from bayesgauss.model.model import Model
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _CLASSIFIERS: dict[str, type[BaseClassifier]] = {
     "GaussianClassifier": GaussianClassifier,
     "BayesianGaussianClassifier": BayesianGaussianClassifier,
@@ -67,7 +68,7 @@ def save(classifier: BaseClassifier, path: str | os.PathLike[str]) -> None:
     content = {
         "classifier": _CLASSIFIER_NAMES[type(classifier)],
         "parameters": {name: _simplify_parameter(value) for name, value in parameters.items()},
-        "result": dataclasses.replace(result, model=_attach_derived_prior(result.model)),
+        "result": dataclasses.replace(result, model=_attach_derived_priors(result.model)),
     }
     arrays: Arrays = {}
     header = {key: encode_value(value, arrays) for key, value in content.items()}
@@ -105,7 +106,8 @@ def load(path: str | os.PathLike[str]) -> Any:
         try:
             header, arrays = read_archive(file)
             if (version := header["bayesgauss_format"]) <= FORMAT_VERSION:
-                header = _migrate_format_1(header, arrays) if version == 1 else header
+                for earlier in range(version, FORMAT_VERSION):
+                    header = MIGRATIONS[earlier](header, arrays)
                 return _restore_classifier(header, arrays)
         except MemoryError:
             raise
@@ -129,40 +131,13 @@ def _simplify_parameter(value: Any) -> Any:
     return np.dtype(value).name if isinstance(value, np.dtype | type) else value
 
 
-def _attach_derived_prior(model: Any) -> Model | Stack:
+def _attach_derived_priors(model: Model) -> Model:
     """Store each automatic prior in full, so that a later release need not derive it alike."""
-    if isinstance(model, Stack):
-        return model.copy_with(members=tuple(map(_attach_derived_prior, model.members)))
-    return model.copy_with(saved_prior=model.niw) if isinstance(model.prior, Shrinkage) else model
-
-
-def _migrate_format_1(header: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
-    """Return the format-2 header of a format-1 file."""
-    old = header["model"]["Model"]
-    statistics = old["statistics"]
-    feature_count = len(decode_value(statistics["ClassStatistics"]["minimum"], arrays))
-    schema = {"Schema": {"feature_count": feature_count, "columns": header["columns"]}}
-    model = {
-        key: old[key] for key in ("statistics", "prior", "class_prior", "temperature", "dtype")
-    }
-    model |= {
-        "method": old["rule"],
-        "latent": {"set": ["missing"] if old["imputed"] else []},
-        "derived_prior": header["niw"] if "Shrinkage" in (old["prior"] or ()) else None,
-    }
-    stream = {
-        "tuned_at": header["tuned_at"],
-        "is_calibrated": old["temperature"] != 1,
-        "is_stream": header["open_classes"],
-        "open_classes": header["open_classes"],
-    }
-    summary = {"classes": header["classes"], "schema": schema, "statistics": statistics}
-    result = {
-        "summary": {"Summary": summary},
-        "model": {"Model": model},
-        "stream": {"StreamState": stream},
-    }
-    return header | {"result": {"FitResult": result}}
+    members = (
+        each.copy_with(saved_prior=each.niw) if isinstance(each.prior, Shrinkage) else each
+        for each in model.members
+    )
+    return model.copy_with(members=tuple(members))
 
 
 def _restore_classifier(header: dict[str, Any], arrays: Arrays) -> BaseClassifier:
@@ -177,6 +152,8 @@ def _validate_shapes(result: FitResult) -> None:
     class_count, schema = len(result.classes), result.schema
     is_valid = _has_shape(result.summary.statistics, class_count, schema.feature_count)
     is_valid &= schema.columns is None or len(schema.columns) == schema.feature_count
+    is_valid &= result.model.class_count.shape == (class_count,)
+    is_valid &= len(result.model.weights) == len(result.model.members)
     for model in result.model.members if is_valid else ():
         features, classes = model.features, model.component_class
         level_counts = schema.features.level_counts if schema.features else None

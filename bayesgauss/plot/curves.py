@@ -15,7 +15,7 @@ from sklearn.metrics import RocCurveDisplay
 from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.data.arguments import validate_integer
 from bayesgauss.evaluation.metrics import CALIBRATION_BINS
-from bayesgauss.fitting.held_out_record import compute_log_odds
+from bayesgauss.fitting.held_out.record import compute_log_odds
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import (
     read_class_indices,

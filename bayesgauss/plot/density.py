@@ -16,7 +16,7 @@ from scipy import stats
 from bayesgauss.core.discriminant import Discriminant, get_members
 from bayesgauss.core.features import FeatureMap, invert_transform, map_features
 from bayesgauss.core.sampling import sample_rows
-from bayesgauss.fitting.prediction import create_noise_source
+from bayesgauss.model.prediction import create_noise_source
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import get_class_index
 from bayesgauss.plot.marginal import score_points

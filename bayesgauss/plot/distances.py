@@ -17,7 +17,7 @@ from bayesgauss.core.scoring import (
     compute_row_distances,
 )
 from bayesgauss.data.rows import split_rows
-from bayesgauss.fitting.model import Model
+from bayesgauss.model.member import Member
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import read_fit_result, read_rows
 
@@ -26,7 +26,7 @@ _MIN_SIMULATED_ROWS, _SIMULATED_PER_ROW = 20_000, 10
 
 @np.errstate(all="ignore")
 def _compute_distances(
-    model: Model,
+    model: Member,
     X: Float[np.ndarray, "N D"],
     labels: Int[np.ndarray, "N"],
     rng: np.random.Generator,
@@ -93,7 +93,7 @@ def mahalanobis_qq(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axe
     'Squared Mahalanobis distance'
     """
     result = read_fit_result(model)
-    best, rng = result.best_model, np.random.default_rng(0)
+    best, rng = result.best_member, np.random.default_rng(0)
     discriminant, (values, labels) = best.discriminant, read_rows(result, X, y)
     if not discriminant.active.any():
         raise ValueError("The model has no numeric column that varies, so it has no distances.")

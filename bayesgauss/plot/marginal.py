@@ -15,7 +15,13 @@ from bayesgauss.backend import map_leaves
 from bayesgauss.core.discriminant import Discriminant, StackedDiscriminant, get_members
 from bayesgauss.core.features import FeatureMap
 from bayesgauss.core.marginal import marginalize
-from bayesgauss.core.scoring import OUTPUTS, Precautions, prepare_any_scorer
+from bayesgauss.core.scoring import (
+    OUTPUTS,
+    Precautions,
+    compute_observed_fraction,
+    interpolate_temperature,
+    prepare_any_scorer,
+)
 from bayesgauss.core.structure import Matrices, compute_whitener, restrict_features
 from bayesgauss.data.rows import split_rows
 
@@ -52,19 +58,32 @@ def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscrim
     """Keep the numeric columns ``pair``, then the categorical ones, which ``score_points`` pads."""
     if isinstance(discriminant, StackedDiscriminant):
         members = tuple(select_columns(member, pair) for member in discriminant.members)
-        return dataclasses.replace(discriminant, members=members)  # type: ignore[arg-type]
+        before, after = ([x.temperature for x in each] for each in (discriminant.members, members))
+        weights = discriminant.weights * before / after
+        return dataclasses.replace(discriminant, members=members, weights=weights)  # type: ignore[arg-type]
+    temperature = discriminant.temperature
+    if discriminant.adapts_temperature:
+        row = np.where(np.isin(np.arange(discriminant.column_count), pair), 0, np.nan)
+        [fraction] = compute_observed_fraction(discriminant, row[None])
+        temperature = interpolate_temperature(temperature, fraction)
     columns, features = np.array(pair), discriminant.features
     if features is not None:
         columns = np.r_[columns, features.categorical_columns]
         features = select_feature_map(features, columns.tolist())
-    # The indicators of a missing level are imputed, not marginalised.
-    kept = np.r_[columns, discriminant.column_count : discriminant.mean.shape[1]]
+    kept = columns
+    if features is not None and features.level_frequency is not None:
+        if np.isnan(features.level_frequency).any():
+            features = dataclasses.replace(features, level_frequency=None)
+        else:  # the indicators of a missing level are imputed
+            kept = np.r_[columns, discriminant.column_count : discriminant.mean.shape[1]]
     return dataclasses.replace(
         discriminant,
         mean=discriminant.mean[:, kept],
         whitener=_compute_marginal_whitener(discriminant, kept),
         correction=None,
         features=features,
+        temperature=temperature,
+        adapts_temperature=False,
     )
 
 

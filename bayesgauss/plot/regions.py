@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from scipy import ndimage
 from scipy.interpolate import RegularGridInterpolator
 
-from bayesgauss.fitting.model import Model, Stack
+from bayesgauss.model.model import Model
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import read_fit_result
 from bayesgauss.plot.draws import marginalize_draws
@@ -68,14 +68,17 @@ def _annotate_regions(ax: Axes, plane: Plane, best: Int[np.ndarray, "G G"]) -> N
         style.annotate_class(ax, plane.classes, index, point)
 
 
-def _describe_model(model: Model | Stack) -> str:
-    if isinstance(model, Stack):
+def _describe_model(model: Model) -> str:
+    if model.is_stack:
         return "Stack"
-    parts = [_METHOD_NAMES[model.method], model.statistics.covariance_type]
-    if (count := len(model.statistics.count)) > len(model.class_count):
-        parts = [f"{count} components"]
-    parts += ["Student-t"] * (model.tail_df is not None)
-    parts += ["asinh"] * (model.features is not None and model.features.scale is not None)
+    [member] = model.members
+    parts = [_METHOD_NAMES[member.method], member.statistics.covariance_type]
+    if member.component_class is not None:
+        parts = [f"{len(member.component_class)} components"]
+    if member.tail_df is not None:
+        parts.append("Student-t")
+    if member.features is not None and member.features.scale is not None:
+        parts.append("asinh")
     return ", ".join(parts)
 
 

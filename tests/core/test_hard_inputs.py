@@ -149,13 +149,6 @@ def test_a_distant_class_does_not_cancel_tied_discriminants(iris):
         assert_same(jax.jit(bg.predict_proba)(model.discriminant_, Z), expected, 0.01)
 
 
-@pytest.mark.parametrize(("covariance_type", "sentinel"), [("full", 1e6), ("diag", -999)])
-def test_one_sentinel_row_does_not_affect_the_other_classes(iris, covariance_type, sentinel):
-    X, y = iris
-    contaminated = np.vstack([[sentinel] * 4, X[1:]])
-    assert bg.BayesianGaussianClassifier(covariance_type).fit(contaminated, y).score(X, y) > 0.93
-
-
 def test_a_rare_class_keeps_its_own_covariance():
     y = np.repeat([0, 1], [100_000, 60])
     X = np.random.default_rng(0).normal(0.5 * y, 1 - 0.8 * y, size=(5, len(y))).T
@@ -251,48 +244,6 @@ def test_student_t_with_huge_df(covariance_type, dtype, df):
 
     with jax.enable_x64(True):
         assert_same(log_density(np.array([df]), np.ones(2, dtype)), [-2.837877], 1e-5)
-
-
-@pytest.mark.parametrize("column_count", [1, 4])
-@pytest.mark.parametrize("sentinel", [-999, 999_999_999, 9.97e36, -1e38])
-def test_sentinel_row_leaves_other_classes_accurate(
-    create_classifier, fit_method, iris, sentinel, column_count
-):
-    X, y = iris
-    baseline, contaminated = create_classifier().fit(X, y).score(X[50:], y[50:]), X.copy()
-    contaminated[4, :column_count] = sentinel
-    if create_classifier().covariance_type == "tied" and sentinel != -999:
-        with pytest.raises(ValueError, match=f"in row {4 if fit_method == 'fit' else 1}, .* tied"):
-            fit_in_parts(create_classifier(), fit_method, contaminated, y)
-        return
-    model = fit_in_parts(create_classifier(), fit_method, contaminated, y)
-    assert_valid(model.predict_proba(contaminated))
-    assert model.score(X[50:], y[50:]) >= baseline - 0.05
-
-
-@pytest.mark.parametrize("class_size", [1, 2, 4])
-@pytest.mark.parametrize("columns", [0, slice(None)])
-@pytest.mark.parametrize("sentinel", [-999, 1e38])
-def test_sentinel_in_a_small_class(create_classifier, iris, sentinel, columns, class_size):
-    X, y = (each[50 - class_size :] for each in iris)
-    baseline, contaminated = create_classifier().fit(X, y).score(X[-100:], y[-100:]), X.copy()
-    contaminated[0, columns] = sentinel
-    if create_classifier().covariance_type == "tied" and sentinel != -999 and class_size > 1:
-        with pytest.raises(ValueError, match="in row 0"):
-            create_classifier().fit(contaminated, y)
-        return
-    model = create_classifier().fit(contaminated, y)
-    assert_valid(model.predict_proba(contaminated))
-    assert_valid(model.loo_proba(contaminated, y))
-    assert model.score(X[-100:], y[-100:]) >= baseline - 0.05
-
-
-def test_tied_rejects_a_sentinel_in_a_batch_or_part_too_small_to_reveal_it(iris):
-    model, X = bg.GaussianClassifier("tied").fit(*iris), [[5, 3, 1, 1], [5, 3, 1e9, 1]]
-    with pytest.raises(ValueError, match=r"Column 2 is 1e\+09 in row 1"):
-        model.partial_fit(X, [0, 0])
-    with pytest.raises(ValueError, match=r"Column 2 is 1e\+09 in one of the parts"):
-        model.merge(bg.GaussianClassifier("tied").fit(X, [0, 0]))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

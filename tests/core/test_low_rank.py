@@ -6,7 +6,7 @@ from oracles import assert_same, fit_in_parts, gaussian_data, insert_missing_val
 from scipy import stats
 
 import bayesgauss as bg
-from bayesgauss.fitting import accumulate
+from bayesgauss.fitting.summaries import accumulate
 
 
 @pytest.fixture(params=[(24, 4), (60, 10)], ids=["wide", "tall"])

@@ -172,7 +172,9 @@ def test_leave_one_out_takes_the_row_out_of_the_automatic_prior(covariance_type)
     result = bg.BayesianGaussianClassifier(covariance_type).fit(X, y).fit_result_
     model = bg.BayesianGaussianClassifier(covariance_type)
     # A search may leave the pooled covariance out of the prior, and with it what is tested here.
-    model.fit_result_ = result.copy_with(prior=Shrinkage(20.0, 0.3, 0.0))
+    model.fit_result_ = result.with_member(
+        result.best_member.copy_with(prior=Shrinkage(20.0, 0.3, 0.0))
+    )
     prior, settings = model.prior_, model.shrinkage_
     fraction = settings["strength"] * (1 - settings["diagonal_share"]) / len(y)
 

@@ -1,5 +1,6 @@
 """Categorical features."""
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -156,3 +157,34 @@ def test_levels_lower_the_log_loss_beside_missing_values_and_unlabeled_rows(mode
         for each in (frame, frame[["a", "b"]])
     )
     assert mixed < 0.95 * numeric
+
+
+def test_stack_marginalizes_the_indicators_of_a_missing_level():
+    rng = np.random.default_rng(0)
+    first, second = rng.integers(2, size=(2, 800))
+    labels = np.where(rng.random(800) < 0.05, 2, first ^ second)  # no factor can describe this
+    rows = np.c_[first, second, rng.normal(size=800)]
+    model = bg.AutoGaussianClassifier(categorical_features=[0, 1]).fit(rows, labels)
+    assert model.score(rows, labels) > 0.9
+    for value in (np.nan, 7):
+        rows[1:, 0] = value
+        proba = model.predict_proba(rows)
+        assert proba[1:].max() < 0.75
+        with jax.enable_x64(True):
+            assert_same(jax.jit(bg.predict_proba)(model.discriminant_, rows), proba, 1e-9)
+
+
+@pytest.mark.parametrize("dtypes", [("float64", "float32"), ("float32", "float64")])
+@pytest.mark.parametrize("convert", [np.asarray, jax.device_put])
+def test_fractional_levels_match_in_either_precision(dtypes, convert):
+    labels = np.arange(60) % 3
+    rows = (1 + labels[:, None]) / 10
+    model = bg.GaussianClassifier(categorical_features=[0]).fit(rows.astype(dtypes[0]), labels)
+    assert model.score(convert(rows.astype(dtypes[1])), labels) == 1
+
+
+def test_column_without_any_known_level_warns():
+    frame = pd.DataFrame({"site": ["north", "south"] * 10})
+    model = bg.GaussianClassifier().fit(frame, [0, 1] * 10)
+    with pytest.warns(UserWarning, match="'site'.* none of its training levels.*'North'"):
+        model.predict(frame.assign(site=frame["site"].str.title()))

@@ -217,3 +217,21 @@ def test_a_thousand_classes():
     proba = bg.BayesianGaussianClassifier().fit(X[:7000], y[:7000]).predict_proba(X[7000:])
     assert_valid(proba)
     assert np.mean(proba.argmax(1) == y[7000:]) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("unlabeled_value", "create_labels", "expected"),
+    [
+        (-1, lambda y: np.where(y < 0, "-1", np.array(["a", "b", "c"])[y]), ["a", "b", "c"]),
+        (np.nan, lambda y: pd.Series(y, dtype="Int64").where(y >= 0), [0, 1, 2]),
+        (-1, np.asarray, [0, 1, 2]),
+    ],
+)
+def test_unlabeled_rows_are_neither_a_class_nor_errors(
+    iris, unlabeled_value, create_labels, expected
+):
+    X, y = iris
+    labels = create_labels(np.where(np.arange(150) % 2, -1, y))
+    model = bg.GaussianClassifier(unlabeled_value=unlabeled_value).fit(X, labels)
+    assert repr(model.classes_.tolist()) == repr(expected)
+    assert model.score(X, labels) == np.mean(model.predict_proba(X).argmax(1)[::2] == y[::2])

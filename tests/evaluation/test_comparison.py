@@ -168,16 +168,15 @@ def test_categorical_columns_and_missing_values():
 
 
 @pytest.mark.parametrize("cv", [None, 3])
-def test_rejected_sentinel_row_leaves_the_other_types(cv):
-    rows = X.copy()
+def test_isolated_value_is_scored_as_a_missing_one(cv):
+    rows, options = X.copy(), {"cv": cv, "covariance_types": ["tied", "full"]}
+    rows[70, 1] = np.nan
+    expected = bg.compare(rows, y, **options)
     rows[70, 1] = 1e30
-    with pytest.warns(UserWarning, match="could not fit tied.*is 1e.30 in row 70,"):
-        table = bg.compare(rows, y, cv=cv, covariance_types=["tied", "diag", "full"])
-    assert (table.loc["tied", "held_out"] == "not fitted").all()
-    assert table.loc["tied", "error"].isna().all()
-    assert np.isfinite(table.drop("tied", level=0)[["error", "log_loss", "auc"]]).all(axis=None)
-    with pytest.raises(ValueError, match="in row 70,"):
-        bg.compare(rows, y, cv=cv, covariance_types="tied")
+    with pytest.warns(UserWarning, match=r"Column 1 is 1e\+30 in row 70,") as warnings:
+        table = bg.compare(rows, y, **options)
+    assert len(warnings) == 1
+    pd.testing.assert_frame_equal(table, expected)
 
 
 @pytest.mark.slow

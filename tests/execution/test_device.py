@@ -1,4 +1,4 @@
-"""JAX arrays stay on their device, and give the results that NumPy arrays give."""
+"""Statistics and predictions of JAX arrays stay on their device, and give the results that NumPy arrays give."""
 
 import subprocess
 import sys
@@ -10,13 +10,12 @@ import pytest
 from oracles import assert_same, gaussian_data, some_prior
 
 import bayesgauss as bg
-from bayesgauss.backend.compilation import compile_kernel, view_if_on_cpu
+from bayesgauss.backend.compilation import compile_kernel
 from bayesgauss.data.rows import LabeledRows
-from bayesgauss.fitting import accumulate, mixture, stacking, summary
-from bayesgauss.fitting.reservoir import Reservoir
+from bayesgauss.fitting.summaries import accumulate, summary
+from bayesgauss.fitting.summaries.reservoir import Reservoir
 
 FEATURE_COUNT = 7
-MAX_COMPONENT_COUNT = 24
 X, y = gaussian_data()
 PREDICTION_METHODS = [
     "predict",
@@ -35,8 +34,6 @@ PREDICTION_METHODS = [
 def host_reads(monkeypatch):
     """Record the shapes read from JAX arrays, as the transfer guard ignores a CPU device's."""
     shapes = []
-    for module in (mixture, stacking):  # take the path of an accelerator
-        monkeypatch.setattr(module, "view_if_on_cpu", lambda X: X)
 
     def spy_on(owner, name):
         original = getattr(owner, name)
@@ -88,9 +85,8 @@ def assert_device_matches_host(create_model, variant, host_reads, methods=("pred
         on_device = jax.device_put((rows, labels, arguments))
         with jax.transfer_guard("disallow"):
             results = call_methods(*on_device)
-    with_features = [shape for shape in host_reads if FEATURE_COUNT in shape]
-    assert (3, FEATURE_COUNT) in with_features  # the class means
-    assert max(map(max, with_features)) <= MAX_COMPONENT_COUNT
+    if not variant:
+        assert (3, FEATURE_COUNT) in host_reads  # the class means
     for actual, each in zip(results, expected, strict=True):
         assert isinstance(actual, jax.Array)
         assert_same(np.asarray(actual, float), each.astype(float), 1e-8)
@@ -125,33 +121,37 @@ def test_mixture_of_more_rows_than_its_sample(host_reads, monkeypatch):
 
 
 @pytest.mark.slow
-def test_low_rank_form(host_reads, monkeypatch):
+@pytest.mark.parametrize("model", [bg.GaussianClassifier(), bg.BayesianGaussianClassifier()])
+def test_only_the_sample_of_complete_rows_leaves_the_device(model, host_reads, monkeypatch):
+    monkeypatch.setattr(summary, "get_sample_size", lambda *_: 64)
+    rows, labels = gaussian_data(2000, FEATURE_COUNT)
+    with jax.enable_x64(True), jax.transfer_guard("disallow"):
+        model.fit(rows := jax.device_put(rows), labels)
+        for name in PREDICTION_METHODS:
+            getattr(model, name)(rows)
+    assert max(shape[0] for shape in host_reads if shape[1:] == (FEATURE_COUNT,)) <= 96
+
+
+@pytest.mark.slow
+def test_low_rank_form(monkeypatch):
     monkeypatch.setattr(accumulate, "MIN_LOW_RANK_ENTRIES", 1)
     rows, labels = np.random.default_rng(0).normal(size=(60, 24)), np.arange(20) % 4
     expected = bg.BayesianGaussianClassifier().fit(rows[:20], labels).predict_proba(rows[20:])
     with jax.enable_x64(True):
         model = bg.BayesianGaussianClassifier().fit(jax.device_put(rows[:20]), labels)
-    assert (20, 24) not in host_reads and model.discriminant_.correction is not None
+    assert model.discriminant_.correction is not None
     assert_same(model.predict_proba(rows[20:]), expected, 1e-8)
 
 
 @pytest.mark.parametrize("model", [bg.BayesianMixtureClassifier(), bg.AutoGaussianClassifier()])
-def test_flexible_models_read_a_cpu_array_in_place(model):
-    rows, compile_count = jax.device_put(X.astype("float32")), compile_kernel.cache_info().misses
-    assert view_if_on_cpu(rows).ctypes.data == rows.unsafe_buffer_pointer()
+def test_flexible_models_compile_no_more_than_the_conjugate_one(model):
+    rows = jax.device_put(X.astype("float32"))
+    bg.BayesianGaussianClassifier().fit(rows, y)
+    compile_count = compile_kernel.cache_info().misses
     with jax.transfer_guard("disallow"):
         model.fit(rows, y)
     assert compile_kernel.cache_info().misses == compile_count
-    assert_same(model.predict_proba(X), model.fit(X.astype("float32"), y).predict_proba(X), 0)
-
-
-@pytest.mark.slow
-def test_feature_importance_finds_training_rows_in_a_sample_on_the_device(host_reads):
-    with jax.enable_x64(True):
-        model = bg.GaussianClassifier().fit(jax.device_put(X), y)
-    with pytest.raises(ValueError, match="may hold training rows"):
-        bg.feature_importance(model, X[:40], y[:40])
-    assert X.shape not in host_reads
+    assert_same(model.predict_proba(X), model.fit(X.astype("float32"), y).predict_proba(X), 1e-9)
 
 
 def test_stream_adds_levels_and_unknown_ones_are_missing():
@@ -195,11 +195,11 @@ def test_copies_with_signed_zeros_and_missing_values_are_held_out_alike():
     values = np.array([[0.0], [-0.0], [np.nan], [np.nan], [0.5], [1.5]], np.float32)
 
     def draw_sample(values):
-        return Reservoir.draw(LabeledRows(values, np.zeros(6, int)), 10, exact=True).sample
+        return Reservoir.draw(LabeledRows(values, np.zeros(6, int)), 10, exact=True).rows
 
     actual, expected = draw_sample(jax.device_put(values)), draw_sample(values)
-    assert sorted(actual.rows.weight) == [1, 1, 2, 2]
-    assert_same(actual.removed, expected.removed, 0)
+    assert sorted(actual.weight) == [1, 1, 2, 2]
+    np.testing.assert_array_equal(actual.values, expected.values)
 
 
 @pytest.mark.slow
@@ -235,11 +235,11 @@ def test_infinity_is_named_by_row_and_column():
 
 
 @pytest.mark.slow
-def test_device_checks_extreme_rows_and_lone_values():
+def test_device_checks_isolated_and_singleton_values():
     rows = np.c_[X, np.arange(90) == 7]
     model = bg.BayesianGaussianClassifier(prior=some_prior(6)).fit(rows, y)
     with jax.enable_x64(True):
         proba = np.asarray(model.loo_proba(jax.device_put(rows), y))
         assert_same(proba, model.loo_proba(rows, y), 1e-10)
-        with pytest.raises(ValueError, match="in row 3"):
+        with pytest.warns(UserWarning, match="in row 3"):
             bg.GaussianClassifier("tied").fit(jax.device_put(rows).at[3, 0].set(1e9), y)

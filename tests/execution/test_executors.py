@@ -7,7 +7,8 @@ from oracles import assert_same, compute_logits_by_row, gaussian_data, normalise
 
 import bayesgauss as bg
 from bayesgauss.execution import executors
-from bayesgauss.fitting import accumulate, prediction
+from bayesgauss.fitting.summaries import accumulate
+from bayesgauss.model import prediction
 
 X, y = gaussian_data()
 

@@ -7,7 +7,7 @@ from oracles import assert_same, gaussian_data
 
 import bayesgauss as bg
 from bayesgauss.backend import load_jax_backend
-from bayesgauss.fitting import accumulate
+from bayesgauss.fitting.summaries import accumulate
 
 
 def test_the_vectorised_logarithm_is_exact_to_rounding():

@@ -120,24 +120,29 @@ def test_atypicality_false_positive_rate_on_wide_data(create_classifier):
 
 
 def test_sets_and_frequencies_follow_a_shift_despite_wrong_densities(create_classifier):
-    rows, labels = gaussian_data(24_000)
-    rows, prior = np.exp(rows / 2 + labels[:, None] / 2), np.array([0.6, 0.3, 0.1])
-    weight = (prior / np.bincount(labels))[labels] * (np.arange(24_000) >= 12_000)
-    new = np.random.default_rng(0).choice(24_000, 8000, p=weight / weight.sum())
-    # One training set's own sampling error is about 0.02, so three are averaged.
-    models = [create_classifier().fit(rows[i:12_000:3], labels[i:12_000:3]) for i in range(3)]
+    rows, labels = gaussian_data(56_000)
+    rows, prior = np.exp(rows / 1.5 + labels[:, None] / 3), np.array([0.6, 0.3, 0.1])
+    probability = (prior / np.bincount(labels))[labels[:16_000]]
+    new = np.random.default_rng(0).choice(16_000, 8000, p=probability / probability.sum())
+    # One training set's sampling error is about 0.025, so the bias is taken over ten.
+    parts = np.split(np.arange(16_000, 56_000), 10)
+    models = [create_classifier().fit(rows[part], labels[part]) for part in parts]
     assert_same(np.mean([each.estimate_class_prior(rows[new]) for each in models], 0), prior, 0.03)
-    sets = models[0].with_class_prior(prior).predict_set(rows[new])
-    assert sets[np.arange(8000), labels[new]].mean() == pytest.approx(0.9, abs=0.02)
+    model = models[0]
+    for by_class in (True, False):
+        sets = model.with_class_prior(prior).predict_set(rows[new], by_class=by_class)
+        assert sets[np.arange(8000), labels[new]].mean() == pytest.approx(0.9, abs=0.02)
 
 
-def test_frequencies_of_indistinguishable_classes_stay_near_the_training_ones():
-    rows, labels = np.random.default_rng(0).normal(size=(8, 1200, 2)), np.arange(600) % 2
-    models = (bg.GaussianClassifier().fit(each[:600], labels) for each in rows)
-    estimates = [
-        m.estimate_class_prior(each[600:])[0] for m, each in zip(models, rows, strict=True)
-    ]
-    assert np.abs(np.subtract(estimates, 0.5)).mean() < 0.15
+@pytest.mark.parametrize("first_class_fraction", [0.5, 0.2])
+def test_frequencies_of_indistinguishable_classes_stay_near_the_training_ones(first_class_fraction):
+    """Without the prior on the frequencies, each estimate would be 0 or 1."""
+    rows = np.random.default_rng(0).normal(size=(20, 1200, 2))
+    labels = np.arange(600) >= 600 * first_class_fraction
+    estimates = np.array(
+        [bg.GaussianClassifier().fit(x[:600], labels).estimate_class_prior(x[600:]) for x in rows]
+    )
+    assert np.abs(estimates[:, 0] - first_class_fraction).mean() < 0.1
 
 
 def test_a_level_beyond_the_held_out_rows_gives_full_sets():

@@ -1,5 +1,6 @@
 """Streams in the low-rank form, models derived from loaded ones, and what a pickle discloses."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 import bayesgauss as bg
-from bayesgauss.fitting import mixture, summary
+from bayesgauss.fitting import mixture
+from bayesgauss.fitting.summaries import summary
 
 
 def test_low_rank_model_takes_a_batch_of_one_class():
@@ -28,12 +30,40 @@ def test_low_rank_factor_holds_no_centered_row():
     assert np.abs(np.corrcoef(factor, centered)[: len(factor), len(factor) :]).max() < 0.95
 
 
-def test_stack_has_no_component_of_one_or_two_rows():
+def test_no_component_has_fewer_than_ten_rows():
     X, y = np.random.default_rng(0).normal(size=(300, 2)), np.arange(300) % 2
     X[y == 1] += np.sign(X[y == 1])
-    members = bg.AutoGaussianClassifier().fit(X, y).fit_result_.model.members
-    assert max(len(member.statistics.count) for member in members) > 20
-    assert min(member.statistics.count.min() for member in members if not member.tail_df) >= 3
+    X[:2] = 20  # EM would give these outliers a component each
+    for model in (bg.AutoGaussianClassifier(), bg.BayesianMixtureClassifier(12)):
+        members = model.fit(X, y).fit_result_.model.members
+        assert max(len(member.statistics.count) for member in members) > 2
+        assert min(member.statistics.count.min() for member in members) >= 10 - 1e-6
+
+
+def test_copies_and_files_decide_as_the_original_does(wine, tmp_path):
+    (X, y), prior = wine, [0.05, 0.15, 0.8]
+    model = bg.BayesianGaussianClassifier("diag").fit(X[:, :2], y)
+    bg.save(model, tmp_path / "model.bg")
+    for by_class in (True, False):
+        actual, expected = (
+            each.with_class_prior(prior).predict_set(X[:, :2], by_class=by_class)
+            for each in (bg.load(tmp_path / "model.bg"), model)
+        )
+        assert (actual == expected).all()
+    actual, expected = (x.posterior_mode().summary() for x in (copy.deepcopy(model), model))
+    assert actual.confusion_matrix.equals(expected.confusion_matrix)
+
+
+def test_stream_saved_between_classes_still_decides_for_all_of_them():
+    rng, y = np.random.default_rng(0), np.arange(3000) % 3
+    X, model = rng.normal(size=(3000, 2)) + 2 * y[:, None], bg.BayesianGaussianClassifier()
+    for label in range(3):
+        model = pickle.loads(pickle.dumps(model.partial_fit(X[label:900:3], y[label:900:3])))
+    is_new = (np.arange(3000) >= 900) & ((y == 0) | (np.arange(3000) < 1600))
+    expected = np.bincount(y[is_new]) / is_new.sum()
+    np.testing.assert_allclose(model.estimate_class_prior(X[is_new]), expected, atol=0.05)
+    is_covered = model.predict_set(X[900:])[np.arange(2100), y[900:]]
+    assert (np.bincount(y[900:], is_covered) / 700 > 0.85).all()
 
 
 def test_model_derived_from_a_loaded_one_does_not_reuse_its_predictions(iris):

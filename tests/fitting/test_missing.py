@@ -20,7 +20,7 @@ from sklearn.model_selection import StratifiedShuffleSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import bayesgauss as bg
-from bayesgauss.fitting.em import ExpectationStep
+from bayesgauss.fitting.latent.em import ExpectationStep
 
 
 def compute_observed_log_density(X, mean, covariance):

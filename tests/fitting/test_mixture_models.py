@@ -25,8 +25,10 @@ def test_one_gaussian_component_equals_the_conjugate_model():
     X, y = gaussian_data()
     expected = bg.BayesianGaussianClassifier(calibrate=True).fit(X, y).predict_proba(X)
     assert_same(bg.BayesianMixtureClassifier(1).fit(X, y).predict_proba(X), expected, 1e-12)
-    # A finite tail_df takes the path through EM.
-    assert_same(bg.BayesianMixtureClassifier(1, 1e12).fit(X, y).predict_proba(X), expected, 1e-6)
+    # A finite tail_df takes the path through EM. It is tuned in folds, so the prior is given.
+    plain = bg.BayesianGaussianClassifier().fit(X, y)
+    with_tails = bg.BayesianMixtureClassifier(1, 1e12, prior=plain.prior_, calibrate=False)
+    assert_same(with_tails.fit(X, y).predict_proba(X), plain.predict_proba(X), 1e-6)
 
 
 @pytest.mark.parametrize("missing_fraction", [0, 0.15])
@@ -116,3 +118,36 @@ def test_unlabeled_rows_recover_the_class_means(create_classifier, unlabeled_val
     assert_same(model.means_, [X[y == k].mean(0) for k in (0, 1)], 0.05)
     with pytest.raises(ValueError, match="Row 6 is unlabelled"):
         model.partial_fit(X, labels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_clusters_along_one_feature_are_found_beside_noise(seed):
+    rng = np.random.default_rng(seed)
+    cluster, X = rng.integers(4, size=1600), rng.normal(size=(1600, 10))
+    X[:, 3] += 6 * cluster
+    model = bg.BayesianMixtureClassifier().fit(X[:600], cluster[:600] % 2)
+    assert model.score(X[600:], cluster[600:] % 2) > 0.95
+
+
+def test_unlabeled_rows_keep_the_priors_of_many_overlapping_classes():
+    rng, y = np.random.default_rng(1), np.arange(2400) % 12
+    X = rng.normal(size=(2400, 2)) + rng.normal(0, 0.4, (12, 2))[y]
+    model = bg.BayesianGaussianClassifier(unlabeled_value=-1)
+    assert_same(model.fit(X, np.where(np.arange(2400) < 600, y, -1)).class_prior_, 1 / 12, 0.02)
+
+
+@pytest.mark.parametrize("model", [bg.AutoGaussianClassifier(), bg.BayesianMixtureClassifier()])
+def test_units_and_order_do_not_change_the_components(model, wine):
+    (X, y), rng = wine, np.random.default_rng(0)
+    rows, columns, unit = rng.permutation(len(y)), rng.permutation(13), np.geomspace(1e-3, 1e4, 13)
+    expected, moved = model.fit(X, y).predict_proba(X), (X * unit + 7)[:, columns]
+    assert_same(model.fit(moved[rows], y[rows]).predict_proba(moved), expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_stack_claims_no_more_than_its_rows_support():
+    X, y = sample_clusters(400)
+    proba = bg.AutoGaussianClassifier().fit(X, y).predict_proba(CENTERS)
+    assert (proba.argmax(1) == [0, 0, 1, 1]).all()
+    assert 1e-5 < proba.min() < 1e-3

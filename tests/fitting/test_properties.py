@@ -1,7 +1,6 @@
 """Invariances, on generated data."""
 
 import pickle
-import re
 
 import numpy as np
 import pytest
@@ -64,7 +63,13 @@ def assert_usable_or_rejected(model, X, y, weight, class_prior):
     try:
         model.set_params(class_prior=class_prior).fit(X, y, weight)
     except ValueError as error:
-        assert re.search("tied covariance|nothing to fit|class_prior is 0|overflowed", str(error))
+        is_weighted = np.broadcast_to(1 if weight is None else weight, y.shape) > 0
+        has_rows = np.isin(np.unique(y), y[is_weighted])
+        if not has_rows.any():
+            assert "nothing to fit" in str(error)
+        else:
+            assert class_prior is not None and not class_prior[has_rows].any(), error
+            assert "class_prior is 0" in str(error)
         return
     assert_valid(proba := model.predict_proba(X))
     assert_valid(model.loo_proba(X, y, weight))
@@ -75,14 +80,18 @@ def assert_usable_or_rejected(model, X, y, weight, class_prior):
     assert_valid(copy.estimate_class_prior(X)[None])
 
 
-@pytest.mark.filterwarnings("ignore:EM was still moving")
+@pytest.mark.filterwarnings(
+    "ignore:EM was still moving", "ignore:.*needs held-out rows", "ignore:.*isolated_values"
+)
 @given(problem=draw_hard_problem())
 def test_fit_is_usable_or_names_the_cause(create_classifier, problem):
     assert_usable_or_rejected(create_classifier(), *problem)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:EM was still moving")
+@pytest.mark.filterwarnings(
+    "ignore:EM was still moving", "ignore:.*needs held-out rows", "ignore:.*isolated_values"
+)
 @pytest.mark.parametrize(
     "model",
     [

@@ -22,7 +22,8 @@ from sklearn.model_selection import train_test_split
 
 import bayesgauss as bg
 from bayesgauss.data.rows import LabeledRows
-from bayesgauss.fitting.reservoir import Reservoir, hash_rows
+from bayesgauss.fitting.summaries.repeats import hash_rows
+from bayesgauss.fitting.summaries.reservoir import Reservoir
 
 
 def copy_by_pickle(model):
@@ -307,7 +308,7 @@ def test_sample_of_many_rows_has_the_lowest_hashes_with_all_their_copies():
     keys, first, counts = np.unique(hash_rows(rows), return_index=True, return_counts=True)
     is_kept = np.arange(len(keys)) < 400
     is_kept[np.flatnonzero(rows.labels[first])[:100]] = True  # the quota of the rare class
-    sample = Reservoir.draw(rows, 400, exact=True).sample.rows
+    sample = Reservoir.draw(rows, 400, exact=True).rows
     assert_same(sample.values, rows.values[first[is_kept]], 0)
     assert_same(sample.weight, counts[is_kept], 0)
 

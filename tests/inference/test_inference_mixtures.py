@@ -145,7 +145,7 @@ def test_a_mixture_posterior_survives_netcdf(general_case, tmp_path):
 
 def test_relabeling_undoes_permutations_within_classes():
     X, y = simulate_mixture(300, 0)
-    data = bg.inference.model_data(bg.BayesianMixtureClassifier(3).fit(X, y), X, y)
+    data = bg.inference.model_data(bg.BayesianMixtureClassifier(3, max_em_steps=0).fit(X, y), X, y)
     fit, rng = data.approximation, np.random.default_rng(0)
     expected = {
         "location": fit.mean,

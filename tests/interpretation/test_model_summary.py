@@ -47,7 +47,7 @@ def test_box_m_matches_statsmodels_whatever_the_redundant_columns(model):
     for rows in (X, np.c_[X, X[:, 0] + X[:, 1], np.ones(len(X))]):
         row = model.fit(rows, y).summary().tests.loc["box_m"]
         assert row[["statistic", "approximation", "df", "p_value"]].tolist() == pytest.approx(
-            [expected.statistic_base, expected.statistic_chi2, 30, expected.pvalue_chi2], 1e-8, 0
+            [expected.statistic_base, expected.statistic_f, 30, expected.pvalue_f], 1e-8, 0
         )
 
 
@@ -163,3 +163,29 @@ def test_notes_explain_what_is_omitted_or_approximate(model, rows, labels, tests
     assert note in " ".join(summary.notes)
     assert note in str(summary)
     assert note in summary.to_html()
+
+
+def compute_rejection_rate(name, simulate):
+    tests = [bg.GaussianClassifier().fit(*simulate(seed)).summary().tests for seed in range(200)]
+    return np.mean([each.loc[name, "p_value"] < 0.05 for each in tests])
+
+
+@pytest.mark.slow
+def test_box_m_holds_its_size_in_the_smallest_classes_that_it_takes():
+    def simulate(seed, size=21):
+        return np.random.default_rng(seed).normal(size=(2 * size, 10)), np.arange(2 * size) % 2
+
+    assert 0.02 < compute_rejection_rate("box_m", simulate) < 0.1
+    notes = bg.GaussianClassifier().fit(*simulate(0, size=13)).summary().notes
+    assert any("No Box's M: its F approximation" in note for note in notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("subject_deviation", [0, 1, 10])
+def test_wilks_lambda_holds_its_size_with_groups(subject_deviation):
+    def simulate(seed):
+        rng, groups = np.random.default_rng(seed), np.arange(30).repeat(8)
+        rows = subject_deviation * rng.normal(size=(30, 3))[groups] + rng.normal(size=(240, 3))
+        return rows, groups % 2, None, groups
+
+    assert 0.01 < compute_rejection_rate("wilks_lambda", simulate) < 0.1

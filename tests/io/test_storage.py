@@ -131,7 +131,9 @@ def test_low_rank_form_is_saved_and_resumes(round_trip, path):
 def test_saved_prior_is_used_by_the_loaded_model_and_its_copies(iris, path):
     bg.save(model := bg.BayesianGaussianClassifier().fit(*iris), path)
     header = read_header(path)
-    header["result"]["FitResult"]["model"]["Model"]["prior"]["Shrinkage"]["strength"] = 1e3
+    header["result"]["FitResult"]["model"]["Model"]["members"]["tuple"][0]["Member"]["prior"][
+        "Shrinkage"
+    ]["strength"] = 1e3
     replace_header(path, header)
     loaded = bg.load(path)
     for each in (loaded, pickle.loads(pickle.dumps(loaded)), loaded.with_class_prior(None)):

@@ -14,7 +14,7 @@ from scipy import special, stats
 
 import bayesgauss as bg
 from bayesgauss.core.features import FeatureMap, map_features
-from bayesgauss.fitting.model import Stack
+from bayesgauss.model.member import Recipe
 
 PAIR = ["mass", "length"]
 
@@ -43,9 +43,11 @@ def create_indicator_stack():
     model = MODELS["mixture"]()
     features = FeatureMap((2, 0, 0, 0), level_frequency=np.array([0.4, 0.6]))
     mapped, _ = map_features(features, model.fit_result_.read_table(X).values)
-    with_indicators = bg.BayesianGaussianClassifier().fit(mapped, y).fit_result_.model
-    members = model.fit_result_.model, with_indicators.copy_with(features=features)
-    stack = Stack(members, np.array([0.7, 0.4]), {})
+    with_indicators = bg.BayesianGaussianClassifier().fit(mapped, y).fit_result_.best_member
+    features = dataclasses.replace(features, level_frequency=np.full(2, np.nan))
+    with_indicators = with_indicators.copy_with(features=features, recipe=Recipe(indicators=True))
+    members = model.fit_result_.best_member, with_indicators
+    stack = model.fit_result_.model.copy_with(members=members, weights=(0.7, 0.4), candidates={})
     model.fit_result_ = dataclasses.replace(model.fit_result_, model=stack)
     return model
 
@@ -129,7 +131,7 @@ def test_categorical_columns_are_skipped_or_raise(ax):
 
 
 def test_low_rank_model_equals_predictions_with_missing_values(ax, monkeypatch):
-    monkeypatch.setattr("bayesgauss.fitting.accumulate.MIN_LOW_RANK_ENTRIES", 0)
+    monkeypatch.setattr("bayesgauss.fitting.summaries.accumulate.MIN_LOW_RANK_ENTRIES", 0)
     rows, labels = np.random.default_rng(0).normal(size=(18, 60)), np.arange(18) % 3
     model = bg.BayesianGaussianClassifier().fit(rows, labels)
     assert model.fit_result_.model.discriminant.correction is not None

@@ -20,6 +20,8 @@ fits = {
     "mixture": (bg.BayesianMixtureClassifier(tail_df=5, feature_transform="asinh").fit, mixed),
     "stack": (bg.AutoGaussianClassifier().fit, mixed),
 }
+sentinel = numeric.mask(np.eye(150, 4, dtype=bool) & (np.arange(4) == 0), 1e30)
+fits["sentinel"] = lambda _, y: bg.GaussianClassifier().fit(sentinel, y), numeric
 for name, (fit, X) in fits.items():
     path = Path(__file__).with_name(f"format{FORMAT_VERSION}-{name}.bg")
     if not path.exists():

@@ -1,0 +1,1 @@
+"""Decisions by cost, prediction sets, class frequencies and novelty detection."""

@@ -1,0 +1,199 @@
+"""Leave-one-out scores of one Gaussian in each class, fitted to labelled rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from bayesgauss.backend.compilation import Operand
+from bayesgauss.core.discriminant import compute_correction_log_determinant
+from bayesgauss.core.features import find_levels, sum_by_column, sum_level_terms
+from bayesgauss.core.leave_one_out import (
+    MIN_REMAINING_DETERMINANT,
+    Downdate,
+    Removal,
+    compute_held_out_log_densities,
+    compute_held_out_outlier_scores,
+    compute_leverage,
+    drop_scale,
+    subtract_weight,
+)
+from bayesgauss.core.scoring import Precautions
+from bayesgauss.core.shrinkage import Shrinkage
+from bayesgauss.core.statistics import ClassStatistics
+from bayesgauss.core.structure import (
+    compute_log_determinant,
+    get_diagonal,
+    replace_zeros,
+    whiten_vectors,
+)
+from bayesgauss.data.labels import FOLD_COUNT
+from bayesgauss.data.rows import LabeledRows, select_rows
+from bayesgauss.data.schema import Schema, Table
+from bayesgauss.execution.executors import RowCost
+from bayesgauss.fitting.summaries.accumulate import accumulate_statistics
+from bayesgauss.model.member import Member
+from bayesgauss.model.prediction import score_rows, score_under_member
+
+_REFIT_BUDGET = 5e9  # multiplications for the rows without a closed form; past it they share refits
+_CLOSED_FORMS = {
+    "log_density": compute_held_out_log_densities,
+    "outlier_score": compute_held_out_outlier_scores,
+}
+
+
+def _prepare_downdate(member: Member) -> Downdate:
+    posterior, (whitener, correction), scorer = (
+        member.posterior,
+        member.factorization,
+        member.scorer,
+    )
+    pooling, log_det = None, compute_log_determinant(whitener)
+    if isinstance(prior := member.prior, Shrinkage):
+        pooling = np.array([prior.strength * (1 - prior.diagonal_share) / posterior.count.sum()])
+    basis = whitener if correction is None else correction
+    downdate = Downdate(
+        posterior=drop_scale(posterior),
+        df=posterior.df[:, None],
+        log_det=log_det[:, None],
+        pooling=pooling,
+        center=scorer.center,
+        whitener=None,
+        location=scorer.location,
+        basis=basis,
+        precision=np.ones((len(basis), 1, basis.shape[1])),
+        complement=None,
+        dimension=posterior.active_count,
+        method=member.method,
+        discriminant=dataclasses.replace(scorer.discriminant, whitener=whitener),
+    )
+    if correction is None:
+        return downdate
+    return dataclasses.replace(
+        downdate,
+        log_det=(log_det + compute_correction_log_determinant(correction))[:, None],
+        whitener=whitener[0],
+        location=whiten_vectors(whitener, scorer.location),
+        precision=-downdate.precision,
+        complement=np.ones(1),
+    )
+
+
+def _call_kernel(kernel: Callable, precautions: Precautions, *arguments: Any) -> np.ndarray:
+    return kernel(precautions, *arguments)[:, 0]  # under the only prior
+
+
+def _apply_closed_form(kernel: Callable, member: Member, rows: LabeledRows) -> np.ndarray:
+    operand, statistics = Operand(_prepare_downdate(member)), member.statistics
+    class_count, feature_count = statistics.mean.shape
+    return score_rows(
+        _call_kernel,
+        kernel,
+        (operand, operand),
+        Table(rows.values, Schema(feature_count)),
+        Removal(rows.labels, rows.weights),
+        cost=RowCost(class_count * operand.host.basis.shape[1] + feature_count, 256),
+        dense=statistics.structure.dense,
+    )
+
+
+def compute_level_terms(member: Member, rows: LabeledRows) -> Float[np.ndarray, "N K"]:
+    """Return the categorical log-likelihoods of rows, each without its weight."""
+    features, level_count, estimator = member.features, member.level_count, member.level_estimator
+    if level_count is None or features is None:
+        return np.zeros((len(rows.labels), len(member.class_count)))
+    levels, weight = find_levels(features, rows.values), estimator.estimate_weight(level_count)
+    total = sum_by_column(features, weight)
+    terms = sum_level_terms(np.log(weight / total), levels).T
+    is_observed = levels < weight.shape[1]
+    own = rows.labels[:, None], np.where(is_observed, levels, 0)
+    remaining = estimator.estimate_weight(subtract_weight(level_count[own], rows.weights[:, None]))
+    probability = remaining / (total[own] - weight[own] + remaining)
+    terms[np.arange(len(terms)), rows.labels] = np.where(is_observed, np.log(probability), 0).sum(1)
+    return terms
+
+
+def _compute_total_scatter(statistics: ClassStatistics) -> tuple[np.ndarray, np.ndarray]:
+    """Return each feature's mean and scatter over all rows, whatever their class."""
+    mean = np.average(statistics.mean, 0, statistics.count)
+    between = statistics.count @ np.square(statistics.mean - mean)
+    return mean, get_diagonal(statistics.scatter).sum(0) + between
+
+
+def _find_rank_changes(member: Member, rows: LabeledRows) -> Bool[np.ndarray, "N"]:
+    """Flag the rows without which a feature would be ignored, or a covariance get another floor."""
+    # The automatic prior holds its features, and EM's statistics cannot have rows subtracted.
+    if isinstance(member.prior, Shrinkage) or member.latent:
+        return np.zeros(len(rows.labels), bool)
+    if member.prior is None and member.floor.any():
+        return np.ones(len(rows.labels), bool)
+    (mean, scatter), total = _compute_total_scatter(member.statistics), member.class_count.sum()
+    removed = (rows.weights * total / (total - rows.weights))[:, None] * np.square(
+        rows.values - mean
+    )
+    leverage = np.nan_to_num(removed / np.where(member.statistics.active, scatter, np.inf)).max(1)
+    if member.prior is None:
+        leverage = np.fmax(leverage, _apply_closed_form(compute_leverage, member, rows)[:, 0])
+    return leverage > 1 - 1e3 * MIN_REMAINING_DETERMINANT
+
+
+def _remove_rows(statistics: ClassStatistics, rows: LabeledRows) -> ClassStatistics:
+    part = accumulate_statistics(rows, len(statistics.count), statistics.covariance_type)
+    count = subtract_weight(statistics.count, part.count)
+    if not count.any():
+        return statistics
+    ratio, difference = part.count / replace_zeros(count) * (count > 0), statistics.mean - part.mean
+    between = statistics.structure.compute_outer(statistics.count * ratio, difference)
+    scatter = statistics.scatter - part.scatter - between
+    # What remains of a variance after cancellation is rounding error.
+    is_kept = get_diagonal(scatter) > 1e-10 * get_diagonal(statistics.scatter)
+    scatter = scatter * (is_kept[:, :, None] * is_kept[:, None] if scatter.ndim == 3 else is_kept)
+    mean = (statistics.mean + ratio[:, None] * difference) * (count[:, None] > 0)
+    rest = dataclasses.replace(statistics, count=count, mean=mean, scatter=scatter)
+    before, after = (_compute_total_scatter(each)[1] for each in (statistics, rest))
+    maximum = np.where(after > 1e-20 * before, rest.maximum, rest.minimum)
+    return dataclasses.replace(rest, maximum=maximum)
+
+
+def score_without_rows(
+    member: Member,
+    rows: LabeledRows,
+    output: str,
+    masked: Float[np.ndarray, "V N D"],
+    max_refit_count: int | None,
+) -> Float[np.ndarray, "V N K"]:
+    """Score ``masked`` variants of rows, each row without its weight in the member's statistics."""
+    statistics, variant_count = member.statistics, len(masked)
+
+    def stack_variants(indices: np.ndarray) -> LabeledRows:
+        values = masked[:, indices].reshape(-1, masked.shape[2])
+        labels, weight = (np.tile(each[indices], variant_count) for each in rows[1:3])
+        return LabeledRows(values, labels, weight)
+
+    scores = np.empty((variant_count, len(rows.labels), len(statistics.count)))
+    shape, mapped = (variant_count, -1, len(statistics.count)), member.map_rows(rows)
+    needs_refit = _find_rank_changes(member, mapped)
+    if len(indices := np.flatnonzero(~needs_refit)):
+        part = member.map_rows(stack_variants(indices))
+        scores[:, indices] = _apply_closed_form(_CLOSED_FORMS[output], member, part).reshape(shape)
+
+    indices = np.flatnonzero(needs_refit)
+    indices = indices[np.argsort(rows.labels[indices], kind="stable")]
+    refit_cost = 3 * statistics.scatter.size * statistics.scatter[0].size ** 0.5 + 1e7
+    fold_count = min(
+        len(indices), max_refit_count or max(FOLD_COUNT, int(_REFIT_BUDGET / refit_cost))
+    )
+    for fold in (indices[first::fold_count] for first in range(fold_count)):
+        rest = _remove_rows(statistics, select_rows(mapped, fold))
+        refitted = member.copy_with(statistics=rest, features=None, level_count=None)
+        table = Table(member.map_rows(stack_variants(fold)).values, Schema(masked.shape[2]))
+        scores[:, fold] = score_under_member(refitted, table, output).reshape(shape)
+    if output == "log_density" and member.level_count is not None:
+        scores += compute_level_terms(member, stack_variants(np.arange(len(rows.labels)))).reshape(
+            shape
+        )
+    return scores

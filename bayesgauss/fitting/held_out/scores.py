@@ -1,0 +1,208 @@
+"""The one held-out mechanism: a row is scored by a model that learned nothing from it or its group.
+
+For one Gaussian in each class that is closed-form leave-one-out. Whatever else is learned from rows
+is learned again in each fold. Only the settings stay: the prior's, temperatures and stack weights.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from bayesgauss.core.conjugate import compute_log_class_weight
+from bayesgauss.core.leave_one_out import subtract_weight
+from bayesgauss.core.scoring import (
+    bound_likelihood_ratios,
+    compute_observed_fraction,
+    interpolate_temperature,
+)
+from bayesgauss.data.labels import FOLD_COUNT
+from bayesgauss.data.rows import LabeledRows, fill_with_medians, select_rows
+from bayesgauss.data.schema import Table
+from bayesgauss.fitting.held_out.leave_one_out import score_without_rows
+from bayesgauss.fitting.latent.learner import Learner
+from bayesgauss.fitting.summaries.sample import TrainingSample
+from bayesgauss.model.member import Member
+from bayesgauss.model.model import Model
+from bayesgauss.model.prediction import score_under_member
+
+MAX_SCORE_RANGE = 1e6
+
+type Indices = Int[np.ndarray, "n"]
+
+
+def normalize_scores(scores: Float[np.ndarray, "... K"]) -> Float[np.ndarray, "... K"]:
+    """Make log-densities finite, and relative to each row's largest."""
+    scores = np.nan_to_num(scores, nan=-1e300, neginf=-1e300, posinf=1e300)
+    return np.maximum(scores - scores.max(-1, keepdims=True), -MAX_SCORE_RANGE)
+
+
+class HeldOut:
+    """Scores the labelled rows of a sample, which stands for all training rows."""
+
+    def __init__(self, sample: TrainingSample, max_refit_count: int | None = None) -> None:
+        self.sample = sample
+        self.max_refit_count = max_refit_count  # where a floor leaves rows without a closed form
+        self._fold_members: dict[tuple[Member, int], Member] = {}
+
+    @cached_property
+    def learner(self) -> Learner:
+        return Learner(self.sample)
+
+    @cached_property
+    def learners(self) -> list[Learner]:
+        """For each fold, a learner of the other rows."""
+        return [Learner(self.sample.exclude_fold(fold)) for fold in range(FOLD_COUNT)]
+
+    @cached_property
+    def completed(self) -> HeldOut:
+        """The same rows and folds, with medians for the missing numeric values."""
+        sample, X = self.sample, self.sample.rows.values
+        if not (np.isnan(X) & ~sample.schema.is_categorical).any():
+            return self
+        X = np.where(sample.schema.is_categorical, X, fill_with_medians(X))
+        return HeldOut(dataclasses.replace(sample, rows=sample.rows._replace(values=X)))
+
+    def has_closed_form(self, member: Member) -> bool:
+        rows = self.sample.rows
+        if rows.groups is not None or not member.recipe.is_plain or member.latent - {"missing"}:
+            return False
+        return not (member.latent and (np.isnan(rows.values) & member.statistics.active).any())
+
+    def leaves_one_out(self, member: Member) -> bool:
+        """Return whether a row is scored without only itself, not its fold.
+
+        That includes missing values. EM's expectations then come from the other folds, and under
+        them the closed form is exact for the row's observed features.
+        """
+        is_plain = self.sample.rows.groups is None and member.recipe.is_plain
+        has_floor = member.prior is None and member.floor.any()
+        is_imputed = member.latent == {"missing"} and not has_floor
+        return self.has_closed_form(member) or (is_plain and is_imputed)
+
+    def describe_scheme(self, model: Model) -> str:
+        if all(map(self.leaves_one_out, model.members)):
+            has_floor = model.members[0].prior is None and model.members[0].floor.any()
+            is_limited = has_floor and self.max_refit_count is not None
+            return f"{self.max_refit_count}-fold" if is_limited else "leave-one-out"
+        scheme = f"{len(np.unique(self.sample.folds))}-fold"
+        return scheme if self.sample.rows.groups is None else f"{scheme} by group"
+
+    def select_rows(self, indices: Indices) -> LabeledRows:
+        """Return rows, each with the weight that leave-one-out removes."""
+        return select_rows(self.sample.rows._replace(weight=self.sample.removed), indices)
+
+    def count_remaining(self, indices: Indices, by_fold: bool) -> Float[np.ndarray, "n K"]:
+        """Return the weight of each class while each row, or its fold, is held out."""
+        sample = self.sample
+        if by_fold:
+            count = np.stack([each.sample.class_weight for each in self.learners])
+            return count[sample.folds[indices]]
+        count = np.tile(sample.class_weight, (len(indices), 1))
+        own = np.arange(len(indices)), sample.rows.labels[indices]
+        count[own] = subtract_weight(count[own], sample.removed[indices])
+        return count
+
+    def find_scorable_rows(self, member: Member) -> Bool[np.ndarray, "N"]:
+        """Flag the rows without which their class still has rows to be fitted to.
+
+        Maximum likelihood needs two: with one, the class would have a floor for a covariance.
+        """
+        sample, class_count = self.sample, len(self.sample.class_weight)
+        labels, count = sample.rows.labels, sample.independent_count
+        remaining = np.bincount(labels, count)[labels] - 1
+        if sample.rows.groups is not None:
+            cells = labels.astype(int) * FOLD_COUNT + sample.folds
+            remaining += 1 - np.bincount(cells, count)[cells]
+        is_resumed = np.append(sample.class_weight, 0) > 2 * np.bincount(
+            labels, sample.rows.weights, class_count + 1
+        )
+        return (labels < class_count) & ((remaining > (member.prior is None)) | is_resumed[labels])
+
+    def list_testable_folds(self) -> list[int]:
+        """Return the folds that have labelled rows, and leave some to be fitted to."""
+        sample = self.sample
+        folds = np.unique(sample.folds[sample.rows.labels < len(sample.class_weight)]).tolist()
+        return [fold for fold in folds if self.learners[fold].sample.class_weight.any()]
+
+    def get_fold_member(self, member: Member, fold: int) -> Member:
+        if (member, fold) not in self._fold_members:
+            fitted = self.learners[fold].fit_member(member)
+            if self.leaves_one_out(member):
+                assignment = self.learner.partition(member, member.recipe.metrics[0])[0]
+                fitted = self.learner.get_step(member.recipe).accumulate(fitted, assignment)
+            self._fold_members[member, fold] = fitted
+        return self._fold_members[member, fold]
+
+    def release_members(self) -> None:
+        self._fold_members.clear()
+
+    def score_member(
+        self,
+        member: Member,
+        indices: Indices,
+        output: str = "log_density",
+        masked: Float[np.ndarray, "V n D"] | None = None,
+    ) -> Float[np.ndarray, "V n K"]:
+        """Return each class's "log_density", or in a column of one the least "outlier_score".
+
+        ``masked`` holds variants of the rows with further missing values; by default, the rows.
+        """
+        rows, class_count = self.select_rows(indices), len(self.sample.class_weight)
+        masked = rows.values[None] if masked is None else masked
+
+        def score_rows(fitted: Member, selected: Indices) -> np.ndarray:
+            X = masked[:, selected]
+            if self.leaves_one_out(member):
+                part = select_rows(rows, selected)
+                scores = score_without_rows(fitted, part, output, X, self.max_refit_count)
+            else:
+                table = Table(X.reshape(-1, X.shape[2]), self.sample.schema)
+                scores = score_under_member(fitted, table, output).reshape(*X.shape[:2], -1)
+            return (
+                normalize_scores(scores) if output == "log_density" else scores.min(-1)[..., None]
+            )
+
+        if self.has_closed_form(member):
+            return score_rows(member, np.arange(len(indices)))
+        scores = np.zeros((*masked.shape[:2], class_count if output == "log_density" else 1))
+        for fold in self.list_testable_folds():
+            if len(selected := np.flatnonzero(self.sample.folds[indices] == fold)):
+                scores[:, selected] = score_rows(self.get_fold_member(member, fold), selected)
+        return scores
+
+    def score_model(
+        self, model: Model, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None
+    ) -> Float[np.ndarray, "V n K"]:
+        """Return the weighted sum of the members' tempered log-densities."""
+        masked = self.sample.rows.values[None, indices] if masked is None else masked
+        total = np.zeros((*masked.shape[:2], len(model.class_count)))
+        for weight, member in zip(model.weights, model.members, strict=True):
+            temperature = np.full((*masked.shape[:2], 1), member.temperature)
+            if member.discriminant.adapts_temperature:
+                X = masked.reshape(-1, masked.shape[2])
+                fraction = compute_observed_fraction(member.discriminant, X)
+                temperature = interpolate_temperature(
+                    temperature, fraction.reshape(temperature.shape)
+                )
+            total += weight / temperature * self.score_member(member, indices, masked=masked)
+        return total
+
+    def predict_logits(
+        self, model: Model, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None
+    ) -> Float[np.ndarray, "V K n"]:
+        """Return what the model's discriminants would be without each row."""
+        by_fold = model.is_stack or not self.leaves_one_out(model.members[0])
+        count = self.count_remaining(indices, by_fold)
+        log_weight = compute_log_class_weight(count, model.members[0].method, model.class_prior)
+        # A row that was the only support of every possible class leaves the fitted priors.
+        is_possible = np.isfinite(log_weight).any(-1, keepdims=True)
+        log_weight = np.atleast_2d(np.where(is_possible, log_weight, model.discriminant.log_prior))
+        variants = self.score_model(model, indices, masked).mT
+        min_ratio = model.min_likelihood_ratio
+        return (
+            np.stack([bound_likelihood_ratios(each, min_ratio) for each in variants]) + log_weight.T
+        )

@@ -1,0 +1,1 @@
+"""Fit transforms, components, tails, missing values and unknown labels, on the host."""

@@ -1,0 +1,1 @@
+"""Fit candidate members, and weight them by held-out log loss."""

@@ -1,0 +1,111 @@
+"""Weight candidate models' class log-densities by held-out log loss."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy.optimize import minimize
+
+from bayesgauss.data.labels import Labels
+from bayesgauss.data.rows import LabeledRows
+from bayesgauss.data.schema import Table
+from bayesgauss.execution.threads import limit_blas_threads
+from bayesgauss.fitting.conjugate import fit_rows
+from bayesgauss.fitting.held_out.calibration import CalibrationRows, compute_robust_loss
+from bayesgauss.fitting.latent.clustering import count_components
+from bayesgauss.fitting.result import FitResult
+from bayesgauss.fitting.settings import Settings
+from bayesgauss.fitting.stack.candidates import Candidate, CandidateFitter
+from bayesgauss.model.member import MIN_THREADED_BLAS_FEATURES
+
+# Precisions of normal priors: on each weight around an equal one, and on their sum being one.
+_WEIGHT_PRECISION = 25.0
+_SUM_PRECISION = 10.0
+_CHANCE_GAIN = 4.0  # in total log loss, from choosing among candidates on pure noise
+_MIN_WEIGHT = 0.02  # a smaller one is not worth its time in every prediction
+_OUTLIER_PSEUDOCOUNT = 1 / 32  # rows of a class that are allowed for wherever another is likely
+
+
+def fit_weights(candidates: list[Candidate], rows: CalibrationRows) -> Float[np.ndarray, "J"]:
+    """Return nonnegative weights for calibrated scores, with the least penalised robust loss."""
+    shape, total = candidates[0].scores.shape, max(rows.weight.sum(), 1.0)
+    scores = np.stack([each.scores.ravel() for each in candidates])
+    default = np.full(len(candidates), 1 / len(candidates))
+
+    def compute_objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = compute_robust_loss((weights @ scores).reshape(shape), rows)
+        shift, excess = weights - default, weights.sum() - 1
+        loss += (_WEIGHT_PRECISION * shift @ shift + _SUM_PRECISION * excess**2) / 2
+        gradient = scores @ gradient.ravel() + _WEIGHT_PRECISION * shift + _SUM_PRECISION * excess
+        return loss / total, gradient / total
+
+    bounds, options = [(0, None)] * len(default), {"ftol": 1e-6, "gtol": 1e-5, "maxiter": 50}
+    weights = minimize(
+        compute_objective, default, method="L-BFGS-B", jac=True, bounds=bounds, options=options
+    ).x
+    # Shrink towards the class priors, unless the stack improves on them by more than chance would.
+    gain = compute_robust_loss(np.zeros(shape), rows)[0]
+    gain -= compute_robust_loss((weights @ scores).reshape(shape), rows)[0]
+    weights /= 1 + (_CHANCE_GAIN / max(gain, 1.0)) ** 2
+    kept = weights * (weights >= _MIN_WEIGHT * weights.sum())
+    return np.round(kept * weights.sum() / max(kept.sum(), 1e-300), 3)
+
+
+def _describe_candidates(
+    candidates: list[Candidate], weights: np.ndarray, row_count: int
+) -> dict[str, list[Any]]:
+    """``row_count`` is that of the largest class."""
+    settings = [each.settings for each in candidates]
+    return {
+        "n_components": [
+            int(count_components(row_count, each.component_count)) for each in settings
+        ],
+        "tail_df": [each.tail_df or np.inf for each in settings],
+        "feature_transform": ["asinh" if each.transform else None for each in settings],
+        "covariance_type": [each.covariance_type for each in settings],
+        "indicators": [each.indicators for each in settings],
+        "error": [each.error for each in candidates],
+        "log_loss": [each.log_loss for each in candidates],
+        "temperature": [each.template.temperature for each in candidates],
+        "weight": weights.tolist(),
+    }
+
+
+def _rank_candidate(candidate: Candidate) -> tuple[bool, float]:
+    """The first must be a density over the table's own columns, as a mixture classifier is."""
+    settings = candidate.settings
+    return settings.indicators or settings.covariance_type != "full", candidate.log_loss
+
+
+def _compute_min_likelihood_ratio(result: FitResult) -> Float[np.ndarray, "K"]:
+    """A class's n rows cannot rule out that a fraction of about 1/n of it looks like another."""
+    assert result.sample is not None
+    count = result.model.class_count / min(1.0, result.sample.unit_weight)
+    return np.where(count > 0, _OUTLIER_PSEUDOCOUNT / np.maximum(count, 1), 0)
+
+
+@np.errstate(all="ignore")
+def fit_stack(
+    settings: Settings, seed: int, classes: Labels, table: Table, rows: LabeledRows
+) -> FitResult:
+    result = fit_rows(settings, classes, table, rows)
+    assert result.sample is not None
+    with limit_blas_threads(table.schema.feature_count < MIN_THREADED_BLAS_FEATURES):
+        fitter = CandidateFitter(result.best_member, result.sample, seed)
+        candidates = sorted(fitter.fit_candidates(), key=_rank_candidate)
+        weights, min_ratio = np.ones(1), None  # with no row to hold out, the conjugate model stays
+        if len(fitter.rows.indices):
+            weights = fit_weights(candidates, fitter.rows)
+            min_ratio = _compute_min_likelihood_ratio(result)
+        kept = [index for index, weight in enumerate(weights) if weight > 0 or index == 0]
+        members = tuple(fitter.fit_final_member(candidates[index]) for index in kept)
+    model = result.model.copy_with(
+        members=members,
+        weights=tuple(weights[kept].tolist()),
+        min_likelihood_ratio=min_ratio,
+        candidates=_describe_candidates(candidates, weights, fitter.class_sizes.max()),
+    )
+    return dataclasses.replace(result, model=model)

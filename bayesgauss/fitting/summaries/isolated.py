@@ -1,0 +1,132 @@
+"""Find isolated values, such as a −999 among values from 0 to 1, which stand for missing ones."""
+
+from __future__ import annotations
+
+import warnings
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from bayesgauss.backend.compilation import device_reduction
+from bayesgauss.data.rows import LabeledRows, gather_rows
+from bayesgauss.data.schema import Schema
+
+MIN_GAP_RATIO = 100  # to the range of the other values; on real data it stays under 20
+MIN_DISTINCT_COUNT = 12  # with fewer distinct values, a gap is isolating only for rare ones
+_MAX_VALUE_COUNT = 3  # at each end of a column
+_SCREENED_ROW_COUNT = 48
+
+
+class IsolatedValue(NamedTuple):
+    column: int
+    value: float
+    location: str  # of the first row that has it
+
+
+class OtherRows(NamedTuple):
+    """What is known of the rows that a batch is added to."""
+
+    minimum: Float[np.ndarray, "D"]
+    maximum: Float[np.ndarray, "D"]
+    count: Float[np.ndarray, "K"]  # their weight in each of the batch's classes
+    row_count: int
+
+    def find_distant_columns(self, minimum: np.ndarray, maximum: np.ndarray) -> np.ndarray:
+        """Flag the columns in which values with these extremes may be isolated from them."""
+        span = self.maximum - self.minimum
+        distance = np.maximum(maximum - self.maximum, self.minimum - minimum)
+        return (span > 0) & (distance > MIN_GAP_RATIO * span)
+
+
+def _screen_columns(
+    rows: LabeledRows, minimum: Float[np.ndarray, "D"], maximum: Float[np.ndarray, "D"]
+) -> Bool[np.ndarray, "D"]:
+    """Flag the columns that may have an isolated value, from their extremes and a few rows."""
+    row_count = len(rows.labels)
+    indices = np.arange(0, row_count, 1 + row_count // _SCREENED_ROW_COUNT)
+    indices = indices if rows.weight is None else indices[rows.weight[indices] > 0]
+    values = np.concatenate([gather_rows(rows.values, indices).T, np.c_[minimum, maximum]], axis=1)
+    gaps = np.fmax(np.diff(np.sort(values)), 0)
+    gaps.sort()
+    smallest_gap = np.where(gaps > 0, gaps, np.inf).min(1)
+    inner_range = np.maximum(gaps[:, : -2 * _MAX_VALUE_COUNT].sum(1), smallest_gap)
+    return maximum - minimum > MIN_GAP_RATIO * inner_range
+
+
+def _find_inner_range(
+    distinct: Float[np.ndarray, "n"], counts: np.ndarray
+) -> tuple[float, float] | None:
+    """Return the narrowest range of sorted values outside of which all are isolated, if any."""
+    sizes = range(_MAX_VALUE_COUNT + 1)
+    for start, high_count in sorted(product(sizes, sizes), key=sum, reverse=True)[:-1]:
+        stop = len(distinct) - high_count
+        if stop - start < 2:
+            continue
+        low, high, inner = distinct[start], distinct[stop - 1], counts[start:stop]
+        gap = np.abs(np.r_[distinct[:start] - low, distinct[stop:] - high]).min()
+        is_rare = MIN_DISTINCT_COUNT * (counts.sum() - inner.sum()) <= inner.sum() - inner.max()
+        if gap > MIN_GAP_RATIO * (high - low) and (is_rare or len(distinct) >= MIN_DISTINCT_COUNT):
+            return low, high
+    return None
+
+
+@device_reduction
+def _gather_column(X: np.ndarray, column: int) -> np.ndarray:
+    return X[:, column].astype("float64")
+
+
+def find_isolated_values(
+    rows: LabeledRows,
+    minimum: Float[np.ndarray, "D"],
+    maximum: Float[np.ndarray, "D"],
+    other: OtherRows | None = None,
+) -> list[IsolatedValue]:
+    """Return the isolated values of rows with these extremes, beside any ``other`` rows."""
+    isolated, is_suspect = [], _screen_columns(rows, minimum, maximum)
+    other_count = np.zeros(0) if other is None else other.count
+    if other is not None:
+        is_suspect |= other.find_distant_columns(minimum, maximum)
+    for column in np.flatnonzero(is_suspect):
+        values = np.where(rows.weights > 0, _gather_column(rows.values, column), np.nan)
+        is_observed = ~np.isnan(values)
+        known = values[is_observed]
+        if other is not None:  # evenly spaced values stand for its rows
+            extremes = other.minimum[column], other.maximum[column]
+            known = np.r_[known, np.linspace(*extremes, min(other.row_count, MIN_DISTINCT_COUNT))]
+        if (inner := _find_inner_range(*np.unique(known, return_counts=True))) is None:
+            continue
+        size = np.bincount(rows.labels, is_observed, len(other_count))
+        size[: len(other_count)] += other_count
+        for is_outside in (values < inner[0], values > inner[1]):
+            count = np.bincount(rows.labels, is_outside, len(size))
+            if ((count > 1) & (2 * count > size)).any():  # most of a class has them: a signal
+                continue
+            indices = np.flatnonzero(is_outside)
+            distinct, first = np.unique(values[indices], return_index=True)
+            for value, row in zip(distinct.tolist(), indices[first].tolist(), strict=True):
+                isolated.append(IsolatedValue(int(column), value, f"row {row}"))
+    return isolated
+
+
+def add_to_schema(schema: Schema, isolated: list[IsolatedValue]) -> Schema:
+    for column, value, _ in isolated:
+        schema = schema.add_isolated({column: (value,)})
+    return schema
+
+
+def warn_of_isolated_values(
+    schema: Schema, isolated: list[IsolatedValue], is_row_omitted: bool
+) -> None:
+    if not isolated:
+        return
+    column, value, location = isolated[0]
+    effect = "Its rows are left out of the fit, and it" if is_row_omitted else "It"
+    others = f" So do {len(isolated) - 1} more such values." if len(isolated) > 1 else ""
+    warnings.warn(
+        f"{schema.describe_column(column)} is {value:.10g} in {location}, over {MIN_GAP_RATIO} times "
+        f"the range of its other values away from them. {effect} counts as a missing value, also "
+        f"in predictions.{others} To keep such values, pass isolated_values='keep'.",
+        stacklevel=2,
+    )

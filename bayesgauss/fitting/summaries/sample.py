@@ -1,0 +1,148 @@
+"""Distinct training rows, with their folds, from which rows are selected for scoring."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from bayesgauss.core.structure import replace_zeros
+from bayesgauss.data.labels import FOLD_COUNT, assign_folds
+from bayesgauss.data.rows import LabeledRows, fill_with_medians, select_rows
+from bayesgauss.data.schema import Schema
+from bayesgauss.fitting.summaries.repeats import compute_removed_weight, find_duplicates, hash_rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainingSample:
+    """Distinct rows on the host, sorted by class and by distance from the class mean.
+
+    That order, and so every fold and seed, depends on neither the order of the given rows and
+    columns nor their units.
+    """
+
+    rows: LabeledRows
+    removed: Float[np.ndarray, "N"]  # the weight of one independent observation of each row
+    class_weight: Float[np.ndarray, "K"]  # over all training rows
+    schema: Schema
+
+    @cached_property
+    def unit_weight(self) -> float:
+        """The weight of one independent row."""
+        return float(np.median(self.removed[self.removed > 0]))
+
+    @cached_property
+    def independent_count(self) -> Float[np.ndarray, "N"]:
+        """The number of independent observations in each row."""
+        return self.rows.weights / replace_zeros(self.removed)
+
+    @cached_property
+    def class_sizes(self) -> Int[np.ndarray, "K"]:
+        """The number of distinct rows of each class."""
+        return np.bincount(self.rows.labels, minlength=len(self.class_weight))[
+            : len(self.class_weight)
+        ]
+
+    @cached_property
+    def folds(self) -> Int[np.ndarray, "N"]:
+        rows = self.rows
+        units = np.arange(len(rows.labels)) if rows.groups is None else rows.groups
+        return assign_folds(units, rows.labels)
+
+    def exclude_fold(self, fold: int) -> TrainingSample:
+        """Return the same rows, less the weight in a fold.
+
+        Chance repeats go to consecutive folds. An unlabelled row is in none, unless its group is.
+        """
+        rows, class_count = self.rows, len(self.class_weight)
+        rounds, remainder = np.divmod(self.independent_count, FOLD_COUNT)
+        count = rounds + np.clip(remainder - (fold - self.folds) % FOLD_COUNT, 0, 1)
+        if rows.groups is None:
+            count[rows.labels == class_count] = 0
+        weight = rows.weights - count * self.removed
+        before, after = (
+            np.bincount(rows.labels, each, class_count)[:class_count]
+            for each in (rows.weights, weight)
+        )
+        class_weight = self.class_weight * (after / replace_zeros(before))
+        return dataclasses.replace(
+            self, rows=rows._replace(weight=weight), class_weight=class_weight
+        )
+
+    def select_scored_rows(
+        self, limit: int, is_eligible: np.ndarray | bool = True
+    ) -> tuple[Int[np.ndarray, "n"], Float[np.ndarray, "n"]]:
+        """Return at most ``limit`` evenly spaced labelled rows, and the weight of each one's score.
+
+        The weights sum to about the number of independent rows. Each class has its proportion of
+        them, or more if it is rare: half of an equal fraction, as far as it has the rows.
+        """
+        rows, class_count = self.rows, len(self.class_weight)
+        indices = np.flatnonzero((rows.labels < class_count) & (rows.weights > 0) & is_eligible)
+        labels, weight = rows.labels[indices], rows.weights[indices]
+        if not len(indices):
+            return indices, weight
+        weight = weight / np.bincount(labels, weight)[labels]
+        # Kish's effective sample sizes: of each class, and overall.
+        variance = np.bincount(labels, weight**2 / self.independent_count[indices], class_count)
+        proportion = np.where(variance > 0, self.class_weight, 0)
+        proportion /= proportion.sum()
+        total = 1 / (proportion**2 @ variance)
+        total = total if len(indices) <= limit else min(total, limit)
+        quota = np.minimum(1 / variance[labels], total / (2 * np.count_nonzero(variance)))
+        weight *= np.maximum(proportion[labels] * total, quota)
+        if len(indices) <= limit:
+            return indices, weight
+        step = weight.sum() / limit
+        # An irrational offset keeps picks off the boundaries of rows, where rounding would decide.
+        picks = np.searchsorted(weight.cumsum(), (np.arange(limit) + 5**-0.5) * step)
+        chosen, counts = np.unique(picks, return_counts=True)
+        return indices[chosen], counts * step
+
+
+def _compute_sort_key(rows: LabeledRows) -> Float[np.ndarray, "N"]:
+    """Return each row's squared distance from its class mean, in units of the columns' ranges."""
+    key, size = np.zeros(len(rows.labels)), replace_zeros(np.bincount(rows.labels))
+    if not len(key):
+        return key
+    for column in np.ascontiguousarray(fill_with_medians(rows.values).T):
+        column = (column - column.min()) / replace_zeros(np.ptp(column))
+        key += np.square(column - (np.bincount(rows.labels, column) / size)[rows.labels])
+    return key.astype(np.float32)  # so that rounding error breaks no tie
+
+
+@np.errstate(all="ignore")
+def create_sample(
+    rows: LabeledRows, class_weight: Float[np.ndarray, "K"], schema: Schema
+) -> tuple[TrainingSample, Int[np.ndarray, "N"]]:
+    """Merge equal rows. Also return each given row's index in the sample."""
+    first, inverse, weight = find_duplicates(hash_rows(rows), rows.weight)
+    rows = select_rows(rows, first)._replace(weight=weight)
+    order = np.lexsort((_compute_sort_key(rows), rows.labels))
+    rows = select_rows(rows, order)
+    removed = compute_removed_weight(rows, schema.is_categorical)
+    return TrainingSample(rows, removed, class_weight, schema), np.argsort(order)[inverse]
+
+
+def compute_design_effect(values: Float[np.ndarray, "N D"], rows: LabeledRows) -> float:
+    """Return how many times groups raise the variance of a class mean, on average over columns."""
+    if rows.groups is None or not len(values):
+        return 1.0
+    weight, groups = rows.weights, np.unique(rows.groups, return_inverse=True)[1]
+    class_weight, ratios = replace_zeros(np.bincount(rows.labels, weight)), []
+    for column in np.ascontiguousarray(values.T):
+        column = column - column[0]
+        residual = column - (np.bincount(rows.labels, weight * column) / class_weight)[rows.labels]
+        if scatter := weight @ np.square(residual):
+            ratios.append(np.square(np.bincount(groups, weight * residual)).sum() / scatter)
+    # The class means take up a part of each group's effect: K/G, if G equal groups are nested.
+    cells = np.unique(groups * len(class_weight) + rows.labels, return_inverse=True)[1]
+    absorbed = np.average(
+        np.bincount(cells, weight)[cells] / class_weight[rows.labels], weights=weight
+    )
+    effect = np.mean(ratios or 1) / max(1 - absorbed, 1e-9)
+    return float(
+        np.clip(effect, 1, max(1, weight @ np.bincount(groups, weight)[groups] / weight.sum()))
+    )

@@ -1,0 +1,100 @@
+"""Check the rows that users pass as training rows, and give them the groups of the fit."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Float
+
+from bayesgauss.core.structure import get_diagonal
+from bayesgauss.data.rows import (
+    LabeledRows,
+    count_missing_values,
+    find_observed_extremes,
+    map_to_features,
+    split_table,
+)
+from bayesgauss.data.schema import Table
+from bayesgauss.fitting.summaries.accumulate import count_levels
+from bayesgauss.fitting.summaries.summary import Summary, order_by_hash
+
+_TOLERANCE = 1e-6  # of every comparison, relative to the fitted value
+
+
+def has_all_rows(summary: Summary, rows: LabeledRows) -> bool:
+    return bool(np.isclose(rows.weights.sum(), summary.statistics.count.sum(), _TOLERANCE, 0))
+
+
+def _sum_residuals(summary: Summary, rows: LabeledRows) -> Float[np.ndarray, "3 K D"]:
+    """Sum the observed residuals from the fitted class means: their powers 0, 1 and 2."""
+    mean, weights = summary.statistics.mean, rows.weights
+    sums = np.zeros((3, *mean.shape))
+    for block, X in split_table(rows.values, mean.shape[1]):
+        indices = np.flatnonzero((rows.labels[block] < len(mean)) & (weights[block] > 0))
+        labels, weight = rows.labels[block][indices].astype(int), weights[block][indices, None]
+        values = map_to_features(summary.schema.features, rows._replace(values=X[indices])).values
+        residual = values - mean[labels]
+        elements = (labels[:, None] * mean.shape[1] + np.arange(mean.shape[1])).ravel()
+        terms, residual = weight * ~np.isnan(residual), np.nan_to_num(residual)
+        for total in sums:
+            total += np.bincount(elements, terms.ravel(), mean.size).reshape(mean.shape)
+            terms *= residual
+    return sums
+
+
+def _find_contradiction(summary: Summary, latent: frozenset[str], rows: LabeledRows) -> str | None:
+    """Compare sums over the rows with the fit's: none may be larger, and over all rows smaller."""
+    fitted, class_count = summary.statistics, len(summary.classes)
+    count = np.bincount(rows.labels, rows.weights, class_count)[:class_count]
+    if (count > fitted.count * (1 + _TOLERANCE)).any():
+        return "a class has more rows or weight than it was fitted with"
+    if not has_all_rows(summary, rows) and np.count_nonzero(rows.weights) == summary.row_count:
+        return f"sample_weight sums to {rows.weights.sum():g}, expected {fitted.count.sum():g}"
+    level_count = count_levels(summary.schema.features, rows, class_count)
+    if level_count is not None and np.any(level_count / (1 + _TOLERANCE) > summary.level_count):
+        return "a categorical level has more rows in a class than it was fitted with"
+    minimum, maximum = find_observed_extremes(rows, summary.schema)
+    if "label" not in latent and ((minimum < fitted.minimum) | (maximum > fitted.maximum)).any():
+        return "some values lie outside the training range"
+    observed_count, total, squares = _sum_residuals(summary, rows)
+    pool_classes, scatter = fitted.structure.pool_classes, get_diagonal(fitted.scatter)
+    span = fitted.maximum - fitted.minimum
+    rounding = fitted.count[:, None] * np.square(
+        _TOLERANCE * (span + _TOLERANCE * np.abs(fitted.mean))
+    )
+    tolerance = _TOLERANCE * scatter + pool_classes(rounding)
+    is_complete = (observed_count >= fitted.count[:, None] * (1 - _TOLERANCE)).all(0)
+    is_exact = is_complete & fitted.active & ("label" not in latent)
+    if (np.square(total) > fitted.count[:, None] * rounding)[:, is_exact].any():
+        return "the class means differ"
+    excess = pool_classes(squares) - scatter
+    if (excess > tolerance)[:, fitted.active].any():
+        return "they vary more about the class means than the training rows did"
+    if (excess < -tolerance)[:, is_exact].any():
+        return "they vary less about the class means than the training rows did"
+    return None
+
+
+@np.errstate(all="ignore")
+def validate_training_rows(summary: Summary, latent: frozenset[str], rows: LabeledRows) -> None:
+    """Raise ``ValueError`` for rows on the host that contradict the fitted statistics."""
+    count_missing_values(Table(rows.values, summary.schema))  # raises for an infinity
+    if reason := _find_contradiction(summary, latent, rows):
+        raise ValueError(
+            f"These are not the rows that the model was fitted on: {reason}. Pass the training X, "
+            "y and sample_weight; for new rows use predict_proba."
+        )
+
+
+def restore_groups(summary: Summary, rows: LabeledRows) -> LabeledRows:
+    """Give training rows the groups that they were fitted with, unless they have some."""
+    if summary.groups is None or rows.groups is not None:
+        return rows
+    order = order_by_hash(rows)
+    if len(order) != len(summary.groups):
+        raise ValueError(
+            "The model was fitted with groups, which are known only for all rows of one call to "
+            "fit. Pass all of the training rows, or pass groups."
+        )
+    groups = np.full(len(rows.labels), len(order), np.uint64)  # for the rows of weight zero
+    groups[order] = summary.groups
+    return rows._replace(groups=groups)

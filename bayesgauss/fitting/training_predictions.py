@@ -1,0 +1,54 @@
+"""Held-out predictions of the rows that users pass as the training rows."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from bayesgauss.core.scoring import compute_probabilities
+from bayesgauss.data.rows import LabeledRows, select_rows
+from bayesgauss.data.schema import Table
+from bayesgauss.execution.threads import limit_blas_threads
+from bayesgauss.fitting.held_out.scores import HeldOut
+from bayesgauss.fitting.result import FitResult
+from bayesgauss.fitting.summaries.sample import create_sample
+from bayesgauss.fitting.summaries.training_rows import has_all_rows, restore_groups
+from bayesgauss.model.member import MIN_THREADED_BLAS_FEATURES
+from bayesgauss.model.prediction import predict_rows
+
+
+def hold_out_training_rows(
+    result: FitResult, rows: LabeledRows, max_refit_count: int | None = None
+) -> tuple[HeldOut, Int[np.ndarray, "N"]]:
+    """Validate training rows. Return their scorer, and each one's index in its sample.
+
+    The index is −1 for a row whose label the fit did not use.
+    """
+    rows = restore_groups(result.summary, result.validate_training_rows(rows))
+    is_used = rows.weights > 0
+    used = rows if is_used.all() else select_rows(rows, np.flatnonzero(is_used))
+    sample, inverse = create_sample(used, result.model.class_count, result.schema)
+    held_out = HeldOut(sample, max_refit_count)
+    has_closed_form = all(map(held_out.has_closed_form, result.model.members))
+    if not (has_closed_form or has_all_rows(result.summary, rows)):
+        raise ValueError(
+            "These are not the rows that the model was fitted on: all of its rows are needed to "
+            "refit it in folds. Pass the training X, y and sample_weight."
+        )
+    indices = np.full(len(is_used), -1)
+    indices[is_used] = np.where(used.labels < len(result.classes), inverse, -1)
+    return held_out, indices
+
+
+@np.errstate(all="ignore")
+def predict_held_out(result: FitResult, rows: LabeledRows) -> Float[np.ndarray, "N K"]:
+    """Return each training row's class probabilities without it, its copies and its group."""
+    held_out, indices = hold_out_training_rows(result, rows)
+    proba = np.empty((len(indices), len(result.classes)))
+    distinct, inverse = np.unique(indices[indices >= 0], return_inverse=True)
+    with limit_blas_threads(result.schema.feature_count < MIN_THREADED_BLAS_FEATURES):
+        logits = held_out.predict_logits(result.model, distinct)[0]
+    proba[indices >= 0] = compute_probabilities(logits)[inverse]
+    unused = Table(rows.values[indices < 0], result.schema)
+    proba[indices < 0] = predict_rows(result.model, unused, "proba", "float64")
+    return proba

@@ -1,0 +1,141 @@
+"""How well each setting of the automatic prior predicts held-out rows, for either backend."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.interpolate import CubicSpline
+
+from bayesgauss.backend import Array, get_backend
+from bayesgauss.core.leave_one_out import Downdate, Removal, compute_held_out_log_densities
+from bayesgauss.core.scoring import Precautions
+from bayesgauss.core.structure import Structure, replace_zeros
+
+STRENGTH_COUNT = 16
+DIAGONAL_SHARES = (0.001, 0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0)
+# The prior covariance is estimated from the rows. Were it worth far more rows than there are,
+# the posterior would treat it as known.
+_MAX_STRENGTH_PER_ROW = 3
+MAX_LOG_LOSS = 36  # −log of float64's epsilon, so that one outlier cannot decide
+# With a few rows a class, leave-one-out is too noisy, and the choice shrinks to this default.
+_DEFAULT_STRENGTH = 20
+_MAX_FEW_ROWS = 10
+
+
+class RowScores(NamedTuple):
+    """Held-out discriminants by row and strength, reduced to what the criterion needs."""
+
+    true_class: Float[Array, "N L"]
+    other_classes: Float[Array, "N L"]  # their log-sum-exp
+    concentration: Float[Array, "N L"]  # the sum of their squared shares
+
+
+def get_targets(structure: Structure) -> tuple[int, ...]:
+    """Return the values of ``by_range`` under which γ is worth searching.
+
+    A diagonal W is much the same as the variance target, and a scalar one as either.
+    """
+    return {"dense": (0, 1), "diagonal": (1,), "scalar": ()}[structure.form]
+
+
+def list_settings(structure: Structure) -> list[tuple[float, int]]:
+    """Return every (γ, by_range) that a search may try."""
+    searched = [(share, target) for target in get_targets(structure) for share in DIAGONAL_SHARES]
+    return list(dict.fromkeys([(1.0, 0), *searched]))
+
+
+def create_strengths(total_weight: Array, unit_weight: Array, count: int = STRENGTH_COUNT) -> Array:
+    xp = get_backend(total_weight, unit_weight)
+    ratio = xp.maximum(_MAX_STRENGTH_PER_ROW * total_weight / unit_weight, 1) / 0.1
+    return 0.1 * unit_weight * ratio ** np.linspace(0, 1, count)
+
+
+@cache
+def get_interpolation(count: int) -> Float[np.ndarray, "F L"]:
+    """Return the matrix that interpolates the strengths' losses onto a finer grid."""
+    knots = np.arange(count)
+    return CubicSpline(knots, np.eye(count))(np.linspace(0, knots[-1], 8 * knots[-1] + 1))
+
+
+def score_held_out_rows(
+    downdate: Downdate,
+    X: Float[Array, "N D"],
+    labels: Int[Array, "N"],
+    removal: Removal | None,
+    offset: Float[Array, "N K"],
+) -> Float[Array, "N 3 L"]:
+    """Return the fields of ``RowScores``. ``offset`` adds class priors and categorical factors."""
+    xp = get_backend(X)
+    scores = (
+        compute_held_out_log_densities(Precautions(), downdate, X, removal).T + offset.T[:, None]
+    )
+    true_class = (labels, slice(None), xp.arange(X.shape[0]))
+    true_score, others = scores[true_class], xp.set_at(scores, true_class, -xp.inf)
+    largest = others.max(0)
+    odds = xp.exp(others - xp.where(largest > -xp.inf, largest, 0))
+    total = odds.sum(0)
+    concentration = xp.einsum("kln,kln->ln", odds, odds) / replace_zeros(total * total)
+    return xp.stack([true_score, (largest + xp.log(total)).T, concentration.T], axis=1)
+
+
+def compute_criterion(
+    scores: RowScores,
+    weight: Float[Array, "N"],
+    removed_fraction: Float[Array, "N"],
+    dimension: Array,
+    benchmark: Array,
+) -> tuple[Float[Array, "L"], Array]:
+    """Return Brier + log loss / 2 + NLL / (2 d √m) by strength, and the least NLL.
+
+    NLL is the mean negative log-likelihood −log p(x, y); ``benchmark`` is one that other settings
+    reach. ``removed_fraction`` is the part of its class's own covariance that a row takes with it.
+    """
+    xp, fraction = get_backend(scores.true_class), weight / weight.sum()
+    true_score = xp.where(
+        xp.isfinite(scores.true_class),
+        scores.true_class,
+        -1e300 if weight.dtype == "float64" else -1e30,
+    )
+    typical = xp.sort(true_score, axis=0)[len(true_score) // 2]
+    negative_log_likelihood = -xp.matmul(
+        fraction, xp.maximum(true_score, typical - 100 - 20 * dimension)
+    )
+    # Under too weak a prior each row of a class lowers its density elsewhere, so the class that
+    # has just lost a row wins for that reason alone. Take that advantage back.
+    stronger = xp.minimum.accumulate(negative_log_likelihood[::-1])[::-1]
+    excess = negative_log_likelihood - xp.minimum(stronger, benchmark)
+    margin = scores.other_classes - true_score + 2 * excess * removed_fraction[:, None]
+    log_loss = xp.logaddexp(0, xp.clip(xp.nan_to_num(margin), -2 * MAX_LOG_LOSS, MAX_LOG_LOSS))
+    brier = xp.square(xp.expm1(-log_loss)) * (1 + xp.nan_to_num(scores.concentration))
+    density_term = negative_log_likelihood / (2 * xp.maximum(dimension, 1) * xp.sqrt(weight.sum()))
+    return xp.matmul(fraction, brier + log_loss / 2) + density_term, negative_log_likelihood.min()
+
+
+def refine_curve(losses: Float[Array, "L"]) -> Float[Array, "F"]:
+    xp = get_backend(losses)
+    losses = xp.where(xp.isfinite(losses), losses, 1e9)
+    return xp.matmul(get_interpolation(len(losses)), xp.minimum(losses, losses.min() + 1))
+
+
+def compute_few_rows_penalty(
+    class_size: Array, strengths: Float[Array, "L"], diagonal_share: Array, by_range: Array
+) -> Float[Array, "L"]:
+    """Penalise distance from the default prior, given sizes and strengths in independent rows."""
+    xp = get_backend(class_size, strengths)
+    distance = (
+        xp.square(xp.log10(strengths / _DEFAULT_STRENGTH)) + 1 - diagonal_share + 1 - by_range
+    )
+    return 30 * xp.square(xp.maximum(_MAX_FEW_ROWS / class_size - 1, 0)) * distance
+
+
+def average_strength(
+    curve: Float[Array, "F"], strengths: Float[Array, "L"], row_count: Array
+) -> Array:
+    """Return the middle of the strengths that do about equally well: steadier than the best."""
+    xp = get_backend(curve)
+    support = xp.exp((curve.min() - curve) * row_count)
+    log_strengths = xp.matmul(get_interpolation(len(strengths)), xp.log10(strengths))
+    return 10 ** xp.round((support * log_strengths).sum() / support.sum(), 2)

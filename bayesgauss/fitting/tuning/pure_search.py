@@ -1,0 +1,136 @@
+"""The automatic prior as a pure JAX function, whose shapes do not depend on the values."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from bayesgauss.backend import register_pytrees
+from bayesgauss.core.conjugate import NIW
+from bayesgauss.core.leave_one_out import Removal, prepare_strengths
+from bayesgauss.core.shrinkage import Shrinkage, compute_prior_target, create_prior
+from bayesgauss.core.statistics import ClassStatistics
+from bayesgauss.data.rows import LabeledRows
+from bayesgauss.data.schema import Schema
+from bayesgauss.fitting.summaries.sample import create_sample
+from bayesgauss.fitting.tuning.criterion import (
+    RowScores,
+    average_strength,
+    compute_criterion,
+    compute_few_rows_penalty,
+    create_strengths,
+    list_settings,
+    refine_curve,
+    score_held_out_rows,
+)
+
+register_pytrees()
+
+_MAX_ROW_COUNT = 512
+
+
+def _compute_removed_weight(X: Array, labels: Array, weight: Array) -> np.ndarray:
+    """Return the weight held out with each row, on the host, as the estimators define it."""
+    rows = LabeledRows(np.asarray(X), np.asarray(labels), np.asarray(weight, float))
+    sample, inverse = create_sample(rows, np.bincount(labels, weight), Schema(X.shape[1]))
+    return np.where(sample.removed > 0, sample.removed, 1)[inverse].astype(weight.dtype)
+
+
+def automatic_prior(
+    statistics: ClassStatistics,
+    X: Float[ArrayLike, "N D"],
+    y: Int[ArrayLike, "N"],
+    sample_weight: Float[ArrayLike, "N"] | None = None,
+) -> NIW:
+    """Choose a prior by empirical Bayes, under ``jit`` and ``vmap``.
+
+    It has the criterion of ``prior="auto"``, but tries every setting where the estimator descends
+    to a local minimum, and scores at most 512 evenly spaced rows.
+
+    Parameters
+    ----------
+    statistics : ClassStatistics
+        From ``class_statistics`` of the same rows.
+    X : (N, D)
+    y : (N,)
+        Class indices.
+    sample_weight : (N,), optional
+        Zero for a row that only pads a task.
+
+    Returns
+    -------
+    NIW
+
+    Examples
+    --------
+    >>> import bayesgauss as bg
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> statistics = bg.class_statistics(X, y, 3)
+    >>> bg.automatic_prior(statistics, X, y).scale.shape
+    (4, 4)
+    """
+    statistics = jax.tree.map(jnp.asarray, statistics)
+    count, structure = statistics.count, statistics.structure
+    rows, labels = jnp.asarray(X, count.dtype), jnp.asarray(y).astype(jnp.int32)
+    weight = (
+        jnp.ones(labels.shape, count.dtype)
+        if sample_weight is None
+        else jnp.asarray(sample_weight, count.dtype)
+    )
+    if not rows.shape == (*labels.shape, statistics.mean.shape[1]) or weight.shape != labels.shape:
+        raise ValueError(
+            f"X, y and the weights have shapes {rows.shape}, {labels.shape} and {weight.shape}. "
+            "Pass the rows that the statistics were computed from."
+        )
+    rows = jnp.where(weight[:, None] > 0, rows, statistics.mean[labels])
+    scored = slice(None, None, -(-len(rows) // _MAX_ROW_COUNT))
+    arguments = jax.lax.stop_gradient((rows, labels, weight))
+    removed = jax.pure_callback(
+        _compute_removed_weight,
+        jax.ShapeDtypeStruct(weight.shape, weight.dtype),
+        *arguments,
+        vmap_method="sequential",
+    )[scored]
+    rows, labels, weight = rows[scored], labels[scored], weight[scored]
+    unit_weight = jnp.nanmedian(jnp.where(weight > 0, removed, jnp.nan))
+    class_size, unit_weight = (
+        count.sum() / (count > 0).sum() / unit_weight,
+        jnp.maximum(unit_weight, 1),
+    )
+    weight = weight * weight.sum() / (weight * removed).sum()
+    is_true_class = labels[:, None] == jnp.arange(len(count))
+    offset = jnp.where(
+        count > 0, jnp.log1p(jnp.maximum(count - is_true_class * removed[:, None], 0)), -jnp.inf
+    )
+    strengths = create_strengths(count.sum(), unit_weight).astype(count.dtype)
+    removal = Removal(labels, removed)
+    removed_fraction = removed / jnp.maximum(count[labels], 1e-30) * (not structure.shared)
+
+    def evaluate_setting(benchmark: Array, setting: Array) -> tuple[Array, Array]:
+        target = compute_prior_target(statistics, setting[1], unit_weight)
+        downdate = prepare_strengths(statistics, target, strengths, setting[0], unit_weight)
+        scores = RowScores(
+            *score_held_out_rows(downdate, rows, labels, removal, offset).swapaxes(0, 1)
+        )
+        losses, min_likelihood_loss = compute_criterion(
+            scores, weight, removed_fraction, downdate.dimension, benchmark
+        )
+        penalty = (
+            compute_few_rows_penalty(class_size, strengths / unit_weight, *setting) / weight.sum()
+        )
+        return jnp.where(jnp.isfinite(benchmark), benchmark, min_likelihood_loss), refine_curve(
+            losses + penalty
+        )
+
+    settings = jnp.asarray(np.array(list_settings(structure)), count.dtype)
+    _, curves = jax.lax.scan(evaluate_setting, jnp.asarray(jnp.inf, count.dtype), settings)
+    best = curves.min(1).argmin()
+    strength = average_strength(curves[best], strengths, weight.sum()).astype(count.dtype)
+    diagonal_share, by_range = settings[best]
+    shrinkage = jax.lax.stop_gradient(Shrinkage(strength, diagonal_share, by_range, unit_weight))
+    return create_prior(statistics, shrinkage)

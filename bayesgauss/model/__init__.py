@@ -1,0 +1,1 @@
+"""Fitted models, and the scoring of rows under them."""

@@ -1,0 +1,184 @@
+"""Score any number of rows, and draw new ones.
+
+Every row first takes the fast path, which validates nothing. The few that come out as NaN hold an
+infinity, a missing value or an extreme one, and take the fallback path in float64.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from bayesgauss.backend import Array, is_jax_array
+from bayesgauss.backend.compilation import Kernel, Operand, device_kernel
+from bayesgauss.core.discriminant import get_members
+from bayesgauss.core.sampling import NoiseSource, sample_rows
+from bayesgauss.core.scoring import OUTPUTS, Precautions
+from bayesgauss.core.structure import STRUCTURES
+from bayesgauss.data.rows import (
+    count_missing_values,
+    group_by_missing_count,
+    round_up_to_power_of_two,
+    split_rows,
+)
+from bayesgauss.data.schema import Table
+from bayesgauss.execution.executors import RowCost, map_rows
+from bayesgauss.model.member import Member
+from bayesgauss.model.model import Model
+
+MAX_COMPILED_FEATURES = 72  # with more, BLAS is faster than XLA's fused loops
+_FAST, _OVERFLOW_SAFE = Precautions(), Precautions(True)
+
+
+@np.errstate(all="ignore")
+def score_rows(
+    function: Callable[..., Array],
+    static: Hashable,
+    operands: tuple[Operand | None, Operand],
+    table: Table,
+    *extras: Any,
+    cost: RowCost,
+    dense: bool,
+    dtype: str | None = None,
+    has_indicators: bool = False,
+) -> Array:
+    """Map ``function(static, precautions, operand, X, *extras)`` over rows.
+
+    The first of ``operands`` is for the fast path, or None to skip it; the second is in float64.
+    With ``has_indicators``, a missing level is a missing value for each level of its column.
+    """
+    X, (fast, exact) = table.values, operands
+    precautions = _FAST if fast else _OVERFLOW_SAFE
+    kernel = Kernel(function, (static, precautions))
+    result, failed = map_rows(kernel, fast or exact, X, *extras, cost=cost, dtype=dtype)
+    if not len(failed):
+        return result
+    feature_count, missing_count = X.shape[1], count_missing_values(table, failed, has_indicators)
+    for max_missing, group in group_by_missing_count(missing_count, dense, is_jax_array(X)):
+        size = cost.element_count + 2 * feature_count + max_missing**2 * dense
+        size = max(size, cost.device_element_count * (not dense))
+        fallback_cost = RowCost(
+            size, max(cost.min_chunk_rows, feature_count), 0, cost.device_element_count
+        )
+        kernel = Kernel(function, (static, Precautions(True, max_missing)))
+        result, _ = map_rows(
+            kernel,
+            exact,
+            X,
+            *extras,
+            cost=fallback_cost,
+            dtype=dtype,
+            indices=failed[group],
+            output=result,
+        )
+    return result
+
+
+@lru_cache(256)
+def _estimate_cost(shape: tuple[int, int], rank: int, covariance_type: str, method: str) -> RowCost:
+    """``shape`` is that of the means, and ``rank`` that of the low-rank form, or 0."""
+    (component_count, feature_count), structure = shape, STRUCTURES[covariance_type]
+    size = component_count * feature_count
+    tile_rows = min(max(128, 6000 / (component_count + feature_count)), 2**21 / size)
+    tile_rows = round_up_to_power_of_two(tile_rows)
+    if not structure.dense:
+        return RowCost(feature_count + size, 1, tile_rows, size if method == "predictive" else 0)
+    if rank:
+        return RowCost(feature_count + component_count * rank, 128)
+    tile_rows *= feature_count <= MAX_COMPILED_FEATURES
+    return RowCost(feature_count + component_count, 384, tile_rows, 0 if structure.shared else size)
+
+
+def _estimate_member_cost(member: Member) -> RowCost:
+    statistics = member.statistics
+    rank = 0 if statistics.factor is None else statistics.factor.shape[1]
+    return _estimate_cost(statistics.mean.shape, rank, statistics.covariance_type, member.method)
+
+
+def estimate_cost(model: Model) -> RowCost:
+    cost = max(map(_estimate_member_cost, model.members))
+    # The members of a stack would compile for many seconds, and gain little.
+    return cost._replace(tile_rows=0) if model.is_stack else cost
+
+
+def _compute_output(output: str, precautions: Precautions, scorer: Any, X: Array) -> Array:
+    return OUTPUTS[output](scorer, X, precautions)
+
+
+def get_output_dtype(model: Model, X: Array) -> str:
+    """Return the model's dtype, unless ``X`` is a JAX array and the caller has float64 off."""
+    return (
+        "float32"
+        if is_jax_array(X) and not sys.modules["jax"].config.jax_enable_x64
+        else model.dtype
+    )
+
+
+def predict_rows(
+    model: Model, table: Table, output: str, dtype: str | None = None, cost: RowCost | None = None
+) -> Array:
+    """Return one of the core's ``OUTPUTS`` for every row."""
+    return score_rows(
+        _compute_output,
+        output,
+        (model.fast_operand, model.operand),
+        table,
+        cost=cost or estimate_cost(model),
+        dense=model.members[0].statistics.structure.dense,
+        dtype="int32" if output == "label" else dtype or get_output_dtype(model, table.values),
+        has_indicators=any(member.recipe.indicators for member in model.members),
+    )
+
+
+@np.errstate(all="ignore")
+def map_scores(
+    model: Model,
+    table: Table,
+    output: str,
+    function: Callable[..., Array],
+    *arguments: Any,
+    **static: Any,
+) -> Array:
+    """Apply ``function(scores, X, *arguments)``, which maps rows to rows, to one of the outputs."""
+    scores, kernel = predict_rows(model, table, output, "float64"), device_kernel(function)
+    if is_jax_array(scores) or not len(scores):
+        return kernel(scores, table.values, *arguments, **static)
+    blocks = split_rows(len(scores), scores.shape[1] + table.schema.feature_count)
+    return np.concatenate(
+        [kernel(scores[block], table.values[block], *arguments, **static) for block in blocks]
+    )
+
+
+def score_under_member(member: Member, table: Table, output: str) -> np.ndarray:
+    """Return the "log_density" or "outlier_score" of rows on the host, without compiling."""
+    model = Model((member,), member.class_count)
+    cost = _estimate_member_cost(member)._replace(tile_rows=0)
+    scores = predict_rows(model, table, output, cost=cost)
+    return (
+        np.where(member.statistics.count > 0, scores, np.inf)
+        if output == "outlier_score"
+        else scores
+    )
+
+
+def create_noise_source(rng: np.random.Generator) -> NoiseSource:
+    return NoiseSource(rng.random, rng.standard_normal, rng.standard_gamma)
+
+
+@np.errstate(all="ignore")
+def simulate_rows(
+    model: Model, row_count: int, seed: int
+) -> tuple[Float[np.ndarray, "N D"], Int[np.ndarray, "N"]]:
+    """Draw rows and their class indices."""
+    discriminant = get_members(model.discriminant)[0]
+    noise = create_noise_source(np.random.default_rng(seed))
+    feature_count = discriminant.mean.shape[1]
+    X, labels = np.empty((row_count, feature_count)), np.empty(row_count, np.intp)
+    for block in split_rows(row_count, max(1, feature_count // 8)):
+        X[block], labels[block] = sample_rows(discriminant, noise, len(labels[block]))
+    return X, labels
