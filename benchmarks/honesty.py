@@ -130,9 +130,8 @@ def main() -> None:
     if arguments.output:
         scores.to_csv(arguments.output)
     print(scores.groupby(level=[0, 1, 2]).apply(summarize_scores).round(3).to_string())
-    print(
-        f"\nOptimistic by three standard errors:\n{scores[scores['optimism_z'] > 3].round(3).to_string()}"
-    )
+    print("\nOptimistic by three standard errors:")
+    print(scores[scores["optimism_z"] > 3].round(3).to_string())
 
 
 if __name__ == "__main__":

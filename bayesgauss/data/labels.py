@@ -186,7 +186,7 @@ def assign_folds(
 
 
 def find_unlabeled(y: Any, unlabeled_value: Any) -> Bool[np.ndarray, "N"]:
-    """Flag the labels that equal ``unlabeled_value``, or its text, as NumPy stores it among text."""
+    """Flag the labels that equal ``unlabeled_value``, or its text in an array of text."""
     labels = _convert_to_vector(y)
     if pd.isna(unlabeled_value):
         return pd.isna(labels) | (labels.dtype.kind == "U" and labels == "nan")

@@ -63,8 +63,8 @@ def gather_rows(X: Float[Array, "N D"], indices: Int[Array, "n"]) -> Float[Array
 
 
 def select_rows(rows: LabeledRows, indices: Int[np.ndarray, "n"]) -> LabeledRows:
-    vectors = (None if each is None else each[indices] for each in rows[1:])
-    return LabeledRows(gather_rows(rows.values, indices), *vectors)
+    weight, groups = (None if each is None else each[indices] for each in rows[2:])
+    return LabeledRows(gather_rows(rows.values, indices), rows.labels[indices], weight, groups)
 
 
 @device_kernel

@@ -314,7 +314,7 @@ def _match_levels(distinct: Any, schema: Schema, index: int) -> Float[np.ndarray
     """Return the code of each of a column's distinct values; NaN for an unknown one."""
     _validate_level_type(distinct, schema, index)
     levels = schema.levels[index]
-    # A fraction may come in float32, as in any JAX array, where the fit had float64, or the reverse.
+    # A fraction may come in float32, as in a JAX array, where the fit had float64, or the reverse.
     known = {_round_to_float32(level): code for code, level in enumerate(levels)}
     known |= {level: code for code, level in enumerate(levels)}
     codes = np.array(
@@ -322,8 +322,8 @@ def _match_levels(distinct: Any, schema: Schema, index: int) -> Float[np.ndarray
     )
     if len(codes) and np.isnan(codes).all():
         warnings.warn(
-            f"{schema.describe_column(index)} has none of its training levels, so all of its values, "
-            f"such as {distinct[0]!r}, count as missing. Its levels are like {levels[:3]}.",
+            f"{schema.describe_column(index)} has none of its training levels, so all of its "
+            f"values, such as {distinct[0]!r}, count as missing. Its levels are like {levels[:3]}.",
             stacklevel=2,
         )
     return codes

@@ -278,8 +278,8 @@ class Predictions(FittedAttributes):
         """Return each training row's class probabilities had it been left out.
 
         Pass all or some of the training rows, with the weights they were fitted with. A row is
-        left out with its whole weight and its copies, or with its group. A model with latent variables
-        or transforms is refitted in five folds, which needs all rows.
+        left out with its whole weight and its copies, or with its group. A model with latent
+        variables or transforms is refitted in five folds, which needs all rows.
 
         Parameters
         ----------

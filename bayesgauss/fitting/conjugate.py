@@ -160,7 +160,7 @@ def _fit_summary(
     if step is not None:
         member = _converge(member, step)
     if member.statistics is not summary.statistics:
-        changes = {"statistics": member.statistics, "level_count": member.level_count}
+        changes: dict = {"statistics": member.statistics, "level_count": member.level_count}
         summary = dataclasses.replace(summary, **changes)
     member = (
         member if member.method == settings.method else member.copy_with(method=settings.method)

@@ -81,7 +81,7 @@ def fit_mixture(
             template = template.copy_with(prior=search.choose_shrinkage())
         validate_posterior(learner.start_member(template, recipe.metrics[0])[0], classes)
         member = learner.fit_member(template)
-        if sample.rows.weights.sum() < sample.class_weight.sum() * (1 - 1e-6):
+        if not sample.has_all_rows:
             member = extend_to_all_rows(member, result.schema, rows)
         validate_finite(member, result.summary)
         result = dataclasses.replace(result, model=result.model.with_member(member))

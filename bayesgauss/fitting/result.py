@@ -124,7 +124,7 @@ class FitResult:
     def read_labeled_rows(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
     ) -> LabeledRows:
-        """Validate labelled rows against the fitted columns and classes, and copy them to the host."""
+        """Validate labelled rows against the fitted columns and classes, on the host."""
         table = self.read_table(X)
         labels, rows = label_rows(table, X, y, sample_weight, groups, self.unlabeled_value)
         indices = encode_labels(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
@@ -29,10 +31,10 @@ def _compute_robust_weights(rows: LabeledRows) -> Float[np.ndarray, " N"]:
 
 def fit_robust_model(model: Member, rows: LabeledRows) -> Member:
     """Refit to mapped ``rows``, weighted so that an outlier's influence decreases with distance."""
-    prior = model.prior if isinstance(model.prior, NIW) else "auto"
+    prior: Any = model.prior if isinstance(model.prior, NIW) else "auto"
     settings = Settings(
         model.statistics.covariance_type, "predictive", prior, keeps_isolated_values=True
-    )  # type: ignore[arg-type]
+    )
     table = Table(rows.values, Schema(rows.values.shape[1]))
     weighted = rows._replace(weight=rows.weights * _compute_robust_weights(rows))
     result = fit_rows(settings, np.arange(len(model.class_count)), table, weighted)

@@ -247,7 +247,7 @@ def _list_caveats(result: FitResult, has_tests: bool) -> Iterator[str]:
         yield "No held-out scores: every class has too few rows or groups to hold one out."
     else:
         if absent_count := np.count_nonzero(find_absent_classes(result, record)):
-            yield f"Held-out scores omit {absent_count:,} of the classes, which had no row to score."
+            yield f"Held-out scores omit {absent_count:,} classes, which had no row to score."
         if row_count is not None and len(record.labels) < 0.9 * row_count:
             yield (
                 f"Held-out scores come from {len(record.labels):,} distinct labelled rows, scaled "

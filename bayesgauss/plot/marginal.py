@@ -57,10 +57,10 @@ def select_feature_map(features: FeatureMap, columns: list[int]) -> FeatureMap:
 def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscriminant:
     """Keep the numeric columns ``pair``, then the categorical ones, which ``score_points`` pads."""
     if isinstance(discriminant, StackedDiscriminant):
-        members = tuple(select_columns(member, pair) for member in discriminant.members)
+        members: tuple = tuple(select_columns(member, pair) for member in discriminant.members)
         before, after = ([x.temperature for x in each] for each in (discriminant.members, members))
         weights = discriminant.weights * before / after
-        return dataclasses.replace(discriminant, members=members, weights=weights)  # type: ignore[arg-type]
+        return dataclasses.replace(discriminant, members=members, weights=weights)
     temperature = discriminant.temperature
     if discriminant.adapts_temperature:
         row = np.where(np.isin(np.arange(discriminant.column_count), pair), 0, np.nan)

@@ -1,4 +1,4 @@
-"""Statistics and predictions of JAX arrays stay on their device, and give the results that NumPy arrays give."""
+"""Statistics and predictions of JAX arrays stay on their device, and equal those of NumPy's."""
 
 import subprocess
 import sys

@@ -171,7 +171,9 @@ def score_without_rows(
 
     def stack_variants(indices: np.ndarray) -> LabeledRows:
         values = masked[:, indices].reshape(-1, masked.shape[2])
-        labels, weight = (np.tile(each[indices], variant_count) for each in rows[1:3])
+        labels, weight = (
+            np.tile(each[indices], variant_count) for each in (rows.labels, rows.weights)
+        )
         return LabeledRows(values, labels, weight)
 
     scores = np.empty((variant_count, len(rows.labels), len(statistics.count)))

@@ -70,7 +70,7 @@ def _choose_seeds(
 def _run_k_means(
     X: Float[np.ndarray, "n D"], weight: np.ndarray, count: int, rng: np.random.Generator
 ) -> Int[np.ndarray, "n"]:
-    """Number the rows' clusters. scikit-learn's k-means costs milliseconds for each of many calls."""
+    """Number the rows' clusters. scikit-learn's k-means costs milliseconds in each call."""
 
     def compute_proximity(centers: np.ndarray) -> Float[np.ndarray, "n M"]:
         return (X @ centers.T - np.vecdot(centers, centers) / 2).astype(np.float32)

@@ -23,7 +23,7 @@ _COMPARED_ROW_COUNT = 2048
 
 
 class Learner:
-    """Fits members to one sample. A ``template`` gives their settings, but nothing that it learned."""
+    """Fits members to one sample. A ``template`` gives only their settings."""
 
     def __init__(self, sample: TrainingSample) -> None:
         self.sample, self.class_count = sample, len(sample.class_weight)

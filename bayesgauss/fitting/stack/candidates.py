@@ -183,7 +183,7 @@ class CandidateFitter:
         return self.candidates
 
     def fit_final_member(self, candidate: Candidate) -> Member:
-        """Return what was scored: the conjugate fit to all rows, or else the recipe's to the sample."""
+        """Return what was scored: a single Gaussian of all rows, or the recipe on the sample."""
         template = candidate.template
         is_conjugate = candidate.settings == CandidateSettings()
         if is_conjugate or self.held_out.has_closed_form(template):

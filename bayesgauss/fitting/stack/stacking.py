@@ -21,9 +21,7 @@ from bayesgauss.fitting.settings import Settings
 from bayesgauss.fitting.stack.candidates import Candidate, CandidateFitter
 from bayesgauss.model.member import MIN_THREADED_BLAS_FEATURES
 
-# Precisions of normal priors: on each weight around an equal one, and on their sum being one.
-_WEIGHT_PRECISION = 25.0
-_SUM_PRECISION = 10.0
+_WEIGHT_PRECISION = 25.0  # of a normal prior around equal weights
 _CHANCE_GAIN = 4.0  # in total log loss, from choosing among candidates on pure noise
 _MIN_WEIGHT = 0.02  # a smaller one is not worth its time in every prediction
 _OUTLIER_PSEUDOCOUNT = 1 / 32  # rows of a class that are allowed for wherever another is likely
@@ -37,9 +35,9 @@ def fit_weights(candidates: list[Candidate], rows: CalibrationRows) -> Float[np.
 
     def compute_objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
         loss, gradient = compute_robust_loss((weights @ scores).reshape(shape), rows)
-        shift, excess = weights - default, weights.sum() - 1
-        loss += (_WEIGHT_PRECISION * shift @ shift + _SUM_PRECISION * excess**2) / 2
-        gradient = scores @ gradient.ravel() + _WEIGHT_PRECISION * shift + _SUM_PRECISION * excess
+        shift = weights - default
+        loss += _WEIGHT_PRECISION * shift @ shift / 2
+        gradient = scores @ gradient.ravel() + _WEIGHT_PRECISION * shift
         return loss / total, gradient / total
 
     bounds, options = [(0, None)] * len(default), {"ftol": 1e-6, "gtol": 1e-5, "maxiter": 50}

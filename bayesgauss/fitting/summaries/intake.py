@@ -61,10 +61,11 @@ def _find_latent_variables(summary: Summary, rows: LabeledRows) -> frozenset[Lat
 def _screen_rows(
     settings: Settings, summary: Summary, rows: LabeledRows, latent: frozenset[LatentVariable]
 ) -> list[IsolatedValue]:
-    extremes = summary.statistics.minimum, summary.statistics.maximum
-    extremes = find_observed_extremes(rows, summary.schema) if latent else extremes
-    validate_magnitudes(*extremes, summary.schema)
-    return [] if settings.keeps_isolated_values else find_isolated_values(rows, *extremes)
+    minimum, maximum = summary.statistics.minimum, summary.statistics.maximum
+    if latent:
+        minimum, maximum = find_observed_extremes(rows, summary.schema)
+    validate_magnitudes(minimum, maximum, summary.schema)
+    return [] if settings.keeps_isolated_values else find_isolated_values(rows, minimum, maximum)
 
 
 @np.errstate(all="ignore")
@@ -143,7 +144,7 @@ def _screen_beside(
         return Batch(summary, [])
     count = pd.Series(beside.count, other.classes).reindex(summary.classes, fill_value=0)
     isolated = find_isolated_values(
-        screened, *extremes, other_rows._replace(count=count.to_numpy())
+        screened, *extremes, other_rows._replace(class_weight=count.to_numpy())
     )
     if rows is None:
         isolated = [each._replace(location="one of the parts") for each in isolated]

@@ -30,7 +30,7 @@ class OtherRows(NamedTuple):
 
     minimum: Float[np.ndarray, "D"]
     maximum: Float[np.ndarray, "D"]
-    count: Float[np.ndarray, "K"]  # their weight in each of the batch's classes
+    class_weight: Float[np.ndarray, "K"]  # their weight in each of the batch's classes
     row_count: int
 
     def find_distant_columns(self, minimum: np.ndarray, maximum: np.ndarray) -> np.ndarray:
@@ -85,7 +85,7 @@ def find_isolated_values(
 ) -> list[IsolatedValue]:
     """Return the isolated values of rows with these extremes, beside any ``other`` rows."""
     isolated, is_suspect = [], _screen_columns(rows, minimum, maximum)
-    other_count = np.zeros(0) if other is None else other.count
+    other_count = np.zeros(0) if other is None else other.class_weight
     if other is not None:
         is_suspect |= other.find_distant_columns(minimum, maximum)
     for column in np.flatnonzero(is_suspect):
@@ -125,8 +125,8 @@ def warn_of_isolated_values(
     effect = "Its rows are left out of the fit, and it" if is_row_omitted else "It"
     others = f" So do {len(isolated) - 1} more such values." if len(isolated) > 1 else ""
     warnings.warn(
-        f"{schema.describe_column(column)} is {value:.10g} in {location}, over {MIN_GAP_RATIO} times "
-        f"the range of its other values away from them. {effect} counts as a missing value, also "
-        f"in predictions.{others} To keep such values, pass isolated_values='keep'.",
+        f"{schema.describe_column(column)} is {value:.10g} in {location}, over {MIN_GAP_RATIO} "
+        f"times the range of its other values away from them. {effect} counts as a missing value, "
+        f"also in predictions.{others} To keep such values, pass isolated_values='keep'.",
         stacklevel=2,
     )

@@ -38,6 +38,10 @@ class TrainingSample:
         """The number of independent observations in each row."""
         return self.rows.weights / replace_zeros(self.removed)
 
+    @property
+    def has_all_rows(self) -> bool:
+        return bool(self.rows.weights.sum() >= self.class_weight.sum() * (1 - 1e-6))
+
     @cached_property
     def class_sizes(self) -> Int[np.ndarray, "K"]:
         """The number of distinct rows of each class."""

@@ -112,8 +112,8 @@ class Summary:
             return rows._replace(values=values, labels=labels)
 
         reservoir = self.reservoir and self.reservoir.convert_rows(reindex_rows)
-        changes = {"statistics": statistics, "level_count": level_count, "reservoir": reservoir}
-        return dataclasses.replace(self, classes=classes, schema=schema, **changes)
+        others = self.row_count, reservoir, self.groups, self.design_effect
+        return Summary(classes, schema, statistics, level_count, *others)
 
     @np.errstate(all="ignore")
     def merge(self, other: Summary) -> Summary:

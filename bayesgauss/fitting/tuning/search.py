@@ -143,7 +143,7 @@ class PriorSearch:
         self.dimension = next(iter(self.fits.values())).member.statistics.active.sum()
         self.is_wide = self.structure.dense and len(self.sample.removed) < self.dimension
         # The wide form refits on the sample, which in a resumed stream lacks the earlier rows.
-        self.is_wide &= bool(self.sample.rows.weights.sum() > 0.9 * self.class_weight.sum())
+        self.is_wide &= self.sample.has_all_rows
         self.benchmark, self.losses = np.inf, dict[Setting, np.ndarray]()
         self._folds: dict[tuple[int, int], list[_Fold]] = {}
 
@@ -154,7 +154,7 @@ class PriorSearch:
             1, feature_count / (8 if self.structure.form == "diagonal" else 64)
         )
         row_limit = min(row_limit, round_up_to_power_of_two(max(128, 2**18 / cost)))
-        is_eligible = np.isin(sample.folds, list(self.fits)) if by_fold else True
+        is_eligible = np.isin(sample.folds, np.array([*self.fits])) if by_fold else True
         all_indices, weight = sample.select_scored_rows(row_limit, is_eligible)
         # Rare classes are oversampled, and their priors must match.
         proportion = np.bincount(sample.rows.labels[all_indices], weight, len(self.class_weight))
@@ -176,11 +176,7 @@ class PriorSearch:
             if self.is_wide and member.statistics.active.any():
                 values, statistics, target, null_space = _project_on_span(fit, target)
                 member = member.copy_with(statistics=statistics)
-            # A fold may take a whole class.
-            score_weight = weight[is_scored] * np.where(
-                member.class_count[rows.labels] > 0, 1, 1e-9
-            )
-            rows = LabeledRows(values[indices], rows.labels, score_weight)
+            rows = LabeledRows(values[indices], rows.labels, weight[is_scored])
             folds.append(_Fold(member, target, null_space, rows, removal, offset))
         return folds
 
