@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Schema
-from bayesgauss.fitting.summaries.sample import create_sample
+from bayesgauss.fitting.summaries.repeats import merge_repeats
 
 CALIBRATION_BINS = 10
 
@@ -23,9 +23,9 @@ def find_clusters(rows: LabeledRows, schema: Schema) -> Int[np.ndarray, "N"]:
     """Number the independent units: groups if there are any, and else rows with their copies."""
     if rows.groups is not None:
         return pd.factorize(rows.groups)[0]
-    sample, inverse = create_sample(rows, np.bincount(rows.labels, rows.weight), schema)
+    distinct, removed, inverse = merge_repeats(rows, schema)
     # Equal rows of a few discrete features are independent, and leave-one-out removes only one.
-    is_copy = (sample.removed >= sample.rows.weights)[inverse]
+    is_copy = (removed >= distinct.weights)[inverse]
     return pd.factorize(np.where(is_copy, inverse, -1 - np.arange(len(inverse))))[0]
 
 

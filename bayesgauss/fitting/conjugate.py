@@ -23,6 +23,7 @@ from bayesgauss.fitting.latent.em import DEFAULT_TOLERANCE, ExpectationStep, run
 from bayesgauss.fitting.result import FitResult, StreamState
 from bayesgauss.fitting.settings import Settings
 from bayesgauss.fitting.summaries.intake import summarize_table
+from bayesgauss.fitting.summaries.repeats import merge_repeats
 from bayesgauss.fitting.summaries.summary import Summary
 from bayesgauss.fitting.tuning.search import PriorSearch
 from bayesgauss.model.member import MAX_ITERATIONS, MIN_THREADED_BLAS_FEATURES, Member
@@ -100,9 +101,9 @@ def validate_finite(member: Member, summary: Summary) -> None:
 
 def set_unit_weight(member: Member, summary: Summary) -> Member:
     """Size the floors of maximum likelihood by the weight of one of the sample's rows."""
-    if member.prior is not None or summary.sample is None:
+    if member.prior is not None or summary.reservoir is None:
         return member
-    unit_weight = summary.sample.unit_weight
+    unit_weight = float(np.median(merge_repeats(summary.reservoir.rows, summary.schema).removed))
     return (
         member if unit_weight == member.unit_weight else member.copy_with(unit_weight=unit_weight)
     )

@@ -45,10 +45,10 @@ def predict_held_out(result: FitResult, rows: LabeledRows) -> Float[np.ndarray, 
     """Return each training row's class probabilities without it, its copies and its group."""
     held_out, indices = hold_out_training_rows(result, rows)
     proba = np.empty((len(indices), len(result.classes)))
-    distinct, inverse = np.unique(indices[indices >= 0], return_inverse=True)
+    labeled = np.arange(held_out.sample.class_sizes.sum())  # they come first in the sample
     with limit_blas_threads(result.schema.feature_count < MIN_THREADED_BLAS_FEATURES):
-        logits = held_out.predict_logits(result.model, distinct)[0]
-    proba[indices >= 0] = compute_probabilities(logits)[inverse]
+        logits = held_out.predict_logits(result.model, labeled)[0]
+    proba[indices >= 0] = compute_probabilities(logits)[indices[indices >= 0]]
     unused = Table(rows.values[indices < 0], result.schema)
     proba[indices < 0] = predict_rows(result.model, unused, "proba", "float64")
     return proba

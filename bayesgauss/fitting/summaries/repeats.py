@@ -10,7 +10,8 @@ from jaxtyping import Bool, Float, Int, UInt64
 
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.backend.compilation import device_reduction
-from bayesgauss.data.rows import LabeledRows, split_table
+from bayesgauss.data.rows import LabeledRows, select_rows, split_table
+from bayesgauss.data.schema import Schema
 
 _MIXING_MULTIPLIER = np.uint64(0xBF58476D1CE4E5B9)  # SplitMix64's
 _MIN_CHANCE_RATIO = 0.25  # of a row's expected chance repeats to the repeats for each row
@@ -98,11 +99,16 @@ def _find_chance_repeats(
     return expected > threshold
 
 
-def compute_removed_weight(
-    rows: LabeledRows, is_categorical: Bool[np.ndarray, "D"]
-) -> Float[np.ndarray, "N"]:
-    """Return the weight to hold out with each distinct row: all of it, or one of chance repeats."""
-    weight = rows.weights
+class DistinctRows(NamedTuple):
+    rows: LabeledRows  # each with the total weight of its repeats
+    removed: Float[np.ndarray, "n"]  # the weight to hold out: all of it, or one of chance repeats
+    inverse: Int[np.ndarray, "N"]  # each given row's index among them
+
+
+def merge_repeats(rows: LabeledRows, schema: Schema) -> DistinctRows:
+    first, inverse, weight = find_duplicates(hash_rows(rows), rows.weight)
+    rows = select_rows(rows, first)._replace(weight=weight)
     if rows.groups is not None or not (weight > 1).any():
-        return weight
-    return np.where(_find_chance_repeats(rows.values, weight, is_categorical), 1, weight)
+        return DistinctRows(rows, weight, inverse)
+    is_chance = _find_chance_repeats(rows.values, weight, schema.is_categorical)
+    return DistinctRows(rows, np.where(is_chance, 1, weight), inverse)

@@ -6,13 +6,14 @@ import dataclasses
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt64
 
 from bayesgauss.core.structure import replace_zeros
 from bayesgauss.data.labels import FOLD_COUNT, assign_folds
-from bayesgauss.data.rows import LabeledRows, fill_with_medians, select_rows
+from bayesgauss.data.rows import LabeledRows, fill_with_medians, select_rows, split_rows
 from bayesgauss.data.schema import Schema
-from bayesgauss.fitting.summaries.repeats import compute_removed_weight, find_duplicates, hash_rows
+from bayesgauss.fitting.summaries.accumulate import accumulate_statistics
+from bayesgauss.fitting.summaries.repeats import merge_repeats
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class TrainingSample:
     @cached_property
     def unit_weight(self) -> float:
         """The weight of one independent row."""
-        return float(np.median(self.removed[self.removed > 0]))
+        return float(np.median(self.removed))
 
     @cached_property
     def independent_count(self) -> Float[np.ndarray, "N"]:
@@ -106,15 +107,18 @@ class TrainingSample:
         return indices[chosen], counts * step
 
 
-def _compute_sort_key(rows: LabeledRows) -> Float[np.ndarray, "N"]:
-    """Return each row's squared distance from its class mean, in units of the columns' ranges."""
-    key, size = np.zeros(len(rows.labels)), replace_zeros(np.bincount(rows.labels))
-    if not len(key):
-        return key
-    for column in np.ascontiguousarray(fill_with_medians(rows.values).T):
-        column = (column - column.min()) / replace_zeros(np.ptp(column))
-        key += np.square(column - (np.bincount(rows.labels, column) / size)[rows.labels])
-    return key.astype(np.float32)  # so that rounding error breaks no tie
+def _compute_sort_key(rows: LabeledRows) -> UInt64[np.ndarray, "N"]:
+    """Encode each row's label, then its distance from the class mean in units of the ranges."""
+    X, labels = fill_with_medians(rows.values), rows.labels
+    statistics = accumulate_statistics(
+        LabeledRows(X, labels), int(labels.max(initial=0)) + 1, "diag"
+    )
+    unit = np.where(statistics.active, statistics.maximum - statistics.minimum, np.inf)
+    distance = np.empty(len(X), np.float32)  # so that rounding error breaks no tie
+    for block in split_rows(len(X), 16 * X.shape[1]):
+        residual = (X[block] - statistics.mean.take(labels[block], axis=0)) / unit
+        distance[block] = np.einsum("nd,nd->n", residual, residual)
+    return labels.astype(np.uint64) << 32 | distance.view(np.uint32)
 
 
 @np.errstate(all="ignore")
@@ -122,12 +126,10 @@ def create_sample(
     rows: LabeledRows, class_weight: Float[np.ndarray, "K"], schema: Schema
 ) -> tuple[TrainingSample, Int[np.ndarray, "N"]]:
     """Merge equal rows. Also return each given row's index in the sample."""
-    first, inverse, weight = find_duplicates(hash_rows(rows), rows.weight)
-    rows = select_rows(rows, first)._replace(weight=weight)
-    order = np.lexsort((_compute_sort_key(rows), rows.labels))
-    rows = select_rows(rows, order)
-    removed = compute_removed_weight(rows, schema.is_categorical)
-    return TrainingSample(rows, removed, class_weight, schema), np.argsort(order)[inverse]
+    rows, removed, inverse = merge_repeats(rows, schema)
+    order = np.argsort(_compute_sort_key(rows))
+    sample = TrainingSample(select_rows(rows, order), removed[order], class_weight, schema)
+    return sample, np.argsort(order)[inverse]
 
 
 def compute_design_effect(values: Float[np.ndarray, "N D"], rows: LabeledRows) -> float:

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float
 
 from bayesgauss.core.structure import get_diagonal
-from bayesgauss.data.rows import (
-    LabeledRows,
-    count_missing_values,
-    find_observed_extremes,
-    map_to_features,
-    split_table,
-)
+from bayesgauss.data.rows import LabeledRows, count_missing_values, map_to_features
 from bayesgauss.data.schema import Table
-from bayesgauss.fitting.summaries.accumulate import count_levels
+from bayesgauss.fitting.summaries.accumulate import accumulate_statistics, count_levels
 from bayesgauss.fitting.summaries.summary import Summary, order_by_hash
 
 _TOLERANCE = 1e-6  # of every comparison, relative to the fitted value
@@ -22,23 +15,6 @@ _TOLERANCE = 1e-6  # of every comparison, relative to the fitted value
 
 def has_all_rows(summary: Summary, rows: LabeledRows) -> bool:
     return bool(np.isclose(rows.weights.sum(), summary.statistics.count.sum(), _TOLERANCE, 0))
-
-
-def _sum_residuals(summary: Summary, rows: LabeledRows) -> Float[np.ndarray, "3 K D"]:
-    """Sum the observed residuals from the fitted class means: their powers 0, 1 and 2."""
-    mean, weights = summary.statistics.mean, rows.weights
-    sums = np.zeros((3, *mean.shape))
-    for block, X in split_table(rows.values, mean.shape[1]):
-        indices = np.flatnonzero((rows.labels[block] < len(mean)) & (weights[block] > 0))
-        labels, weight = rows.labels[block][indices].astype(int), weights[block][indices, None]
-        values = map_to_features(summary.schema.features, rows._replace(values=X[indices])).values
-        residual = values - mean[labels]
-        elements = (labels[:, None] * mean.shape[1] + np.arange(mean.shape[1])).ravel()
-        terms, residual = weight * ~np.isnan(residual), np.nan_to_num(residual)
-        for total in sums:
-            total += np.bincount(elements, terms.ravel(), mean.size).reshape(mean.shape)
-            terms *= residual
-    return sums
 
 
 def _find_contradiction(summary: Summary, latent: frozenset[str], rows: LabeledRows) -> str | None:
@@ -52,21 +28,28 @@ def _find_contradiction(summary: Summary, latent: frozenset[str], rows: LabeledR
     level_count = count_levels(summary.schema.features, rows, class_count)
     if level_count is not None and np.any(level_count / (1 + _TOLERANCE) > summary.level_count):
         return "a categorical level has more rows in a class than it was fitted with"
-    minimum, maximum = find_observed_extremes(rows, summary.schema)
-    if "label" not in latent and ((minimum < fitted.minimum) | (maximum > fitted.maximum)).any():
+    mapped = map_to_features(summary.schema.features, rows)
+    given = accumulate_statistics(mapped, class_count, "diag")
+    is_observed = np.isfinite(given.mean).all(0)
+    if not is_observed.all():  # a missing value adds nothing to the scatter about the fitted mean
+        count_missing_values(Table(rows.values, summary.schema))  # raises for an infinity
+        mean = fitted.mean[np.minimum(rows.labels, class_count - 1)]
+        mapped = mapped._replace(values=np.where(np.isnan(mapped.values), mean, mapped.values))
+        given = accumulate_statistics(mapped, class_count, "diag")
+    if ((given.minimum < fitted.minimum) | (given.maximum > fitted.maximum))[is_observed].any():
         return "some values lie outside the training range"
-    observed_count, total, squares = _sum_residuals(summary, rows)
+    shift = count[:, None] * np.square(given.mean - fitted.mean)
     pool_classes, scatter = fitted.structure.pool_classes, get_diagonal(fitted.scatter)
     span = fitted.maximum - fitted.minimum
     rounding = fitted.count[:, None] * np.square(
         _TOLERANCE * (span + _TOLERANCE * np.abs(fitted.mean))
     )
     tolerance = _TOLERANCE * scatter + pool_classes(rounding)
-    is_complete = (observed_count >= fitted.count[:, None] * (1 - _TOLERANCE)).all(0)
-    is_exact = is_complete & fitted.active & ("label" not in latent)
-    if (np.square(total) > fitted.count[:, None] * rounding)[:, is_exact].any():
+    is_complete = has_all_rows(summary, rows) and "label" not in latent
+    is_exact = is_observed & fitted.active & is_complete
+    if (shift > rounding)[:, is_exact].any():
         return "the class means differ"
-    excess = pool_classes(squares) - scatter
+    excess = pool_classes(given.scatter + shift) - scatter
     if (excess > tolerance)[:, fitted.active].any():
         return "they vary more about the class means than the training rows did"
     if (excess < -tolerance)[:, is_exact].any():
@@ -77,7 +60,6 @@ def _find_contradiction(summary: Summary, latent: frozenset[str], rows: LabeledR
 @np.errstate(all="ignore")
 def validate_training_rows(summary: Summary, latent: frozenset[str], rows: LabeledRows) -> None:
     """Raise ``ValueError`` for rows on the host that contradict the fitted statistics."""
-    count_missing_values(Table(rows.values, summary.schema))  # raises for an infinity
     if reason := _find_contradiction(summary, latent, rows):
         raise ValueError(
             f"These are not the rows that the model was fitted on: {reason}. Pass the training X, "

@@ -16,7 +16,7 @@ from bayesgauss.core.shrinkage import Shrinkage, compute_prior_target, create_pr
 from bayesgauss.core.statistics import ClassStatistics
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Schema
-from bayesgauss.fitting.summaries.sample import create_sample
+from bayesgauss.fitting.summaries.repeats import merge_repeats
 from bayesgauss.fitting.tuning.criterion import (
     RowScores,
     average_strength,
@@ -36,8 +36,8 @@ _MAX_ROW_COUNT = 512
 def _compute_removed_weight(X: Array, labels: Array, weight: Array) -> np.ndarray:
     """Return the weight held out with each row, on the host, as the estimators define it."""
     rows = LabeledRows(np.asarray(X), np.asarray(labels), np.asarray(weight, float))
-    sample, inverse = create_sample(rows, np.bincount(labels, weight), Schema(X.shape[1]))
-    return np.where(sample.removed > 0, sample.removed, 1)[inverse].astype(weight.dtype)
+    _, removed, inverse = merge_repeats(rows, Schema(X.shape[1]))
+    return np.where(removed > 0, removed, 1)[inverse].astype(weight.dtype)
 
 
 def automatic_prior(
