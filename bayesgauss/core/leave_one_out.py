@@ -159,7 +159,7 @@ def _measure_rows(
     return _Products(_compute_inner_products(downdate, X, residual), log_det, downdate.dimension)
 
 
-def _select_own_class(per_class: Array, labels: Int[Array, "N"]) -> Array:
+def _select_true_class(per_class: Array, labels: Int[Array, "N"]) -> Array:
     """Take each row's own class from (C, ..., 1) or (C, ..., N)."""
     index = (labels % len(per_class)).reshape(*[1] * (per_class.ndim - 1), -1)
     return get_backend(per_class, labels).take_along_axis(per_class, index, axis=0)
@@ -206,7 +206,7 @@ def compute_leverage(
     """Return the fraction of its own class's determinant that each row accounts for."""
     distance = _measure_rows(downdate, X, None, precautions.max_missing).terms[0]
     beta = removal.weight * _compute_remaining_kappa(downdate.posterior, removal)[1]
-    return (beta * _select_own_class(distance, removal.labels).max(2)).T
+    return (beta * _select_true_class(distance, removal.labels).max(2)).T
 
 
 def _evaluate_without_rows(
@@ -225,17 +225,19 @@ def _evaluate_without_rows(
     )
     kappa, residual_scale = _compute_remaining_kappa(posterior, removal)
     removed_df = weight * structure.get_df_per_row(posterior.active_count)
-    df = _select_own_class(downdate.df[:, :, None], labels) - removed_df
+    df = _select_true_class(downdate.df[:, :, None], labels) - removed_df
     beta = (weight * residual_scale)[None, None]
     pooling = 0 if downdate.pooling is None else downdate.pooling[:, None]
 
-    own = products._replace(
-        terms=[_select_own_class(products.terms[0], labels)] * 3,
-        log_det=_select_own_class(products.log_det, labels),
+    true_class = products._replace(
+        terms=[_select_true_class(products.terms[0], labels)] * 3,
+        log_det=_select_true_class(products.log_det, labels),
     )
-    own = _subtract_outer_product(structure, own, beta * (1 + pooling), overflow_safe)
-    own = own._replace(terms=[own.terms[0] * xp.square(residual_scale)])
-    own_scores = evaluate(_create_density(downdate, own, kappa, df), products.dimension)
+    true_class = _subtract_outer_product(structure, true_class, beta * (1 + pooling), overflow_safe)
+    true_class = true_class._replace(terms=[true_class.terms[0] * xp.square(residual_scale)])
+    true_class_scores = evaluate(
+        _create_density(downdate, true_class, kappa, df), products.dimension
+    )
 
     if changes_others:
         beta = beta * (structure.shared + pooling)
@@ -243,7 +245,7 @@ def _evaluate_without_rows(
     df = df if structure.shared else downdate.df[:, :, None]
     density = _create_density(downdate, products, posterior.kappa[:, None, None], df)
     scores = evaluate(density, products.dimension)
-    return xp.set_at(scores, (labels, slice(None), xp.arange(X.shape[0])), own_scores[0].T)
+    return xp.set_at(scores, (labels, slice(None), xp.arange(X.shape[0])), true_class_scores[0].T)
 
 
 def _compute_log_density(overflow_safe: bool, density: _Density, _: Array) -> Array:

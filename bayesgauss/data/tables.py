@@ -98,7 +98,8 @@ def _replace_by_nan(X: Array, columns: Int[Array, "I"], values: Float[Array, "I"
     xp, X = get_backend(X), X.astype("float64")
     for index in range(len(values)):
         column = X[:, columns[index]]
-        is_equal = (column == values[index]) | (column == values[index].astype("float32"))
+        value, rounded = values[index], values[index].astype("float32")
+        is_equal = (column == value) | (column == rounded) | (column.astype("float32") == value)
         X = xp.set_at(X, (slice(None), columns[index]), xp.where(is_equal, xp.nan, column))
     return X
 

@@ -93,6 +93,7 @@ def compare(
     prior: str | NIW = "auto",
     class_prior: Any = None,
     categorical_features: Any = "from_dtype",
+    isolated_values: str = "missing",
 ) -> pd.DataFrame:
     """Score maximum likelihood, the posterior mode and the predictive, plain and calibrated.
 
@@ -113,7 +114,7 @@ def compare(
     auto : bool
         Add ``AutoGaussianClassifier``, as the row ("auto", "stack"). It is refitted likewise.
     covariance_types : sequence of {"full", "tied", "diag", "spherical"}
-    prior, class_prior, categorical_features
+    prior, class_prior, categorical_features, isolated_values
         As for ``BayesianGaussianClassifier``.
 
     Returns
@@ -145,9 +146,21 @@ def compare(
         for covariance_type in types:
             validate_niw(prior, table.schema.feature_count, STRUCTURES[covariance_type])  # type: ignore[arg-type]
     experiment = _Experiment(table, X, y, test, cv, groups)
+    if (
+        not GaussianClassifier(isolated_values=isolated_values)
+        .read_settings()
+        .keeps_isolated_values
+    ):
+        extremes = find_observed_extremes(experiment.rows, table.schema)
+        isolated = find_isolated_values(experiment.rows, *extremes)
+        warn_of_isolated_values(table.schema, isolated, is_row_omitted=False)
     # All rows decide which columns are categorical, so that every fold agrees.
     is_categorical = table.schema.is_categorical.tolist()
-    shared = {"class_prior": class_prior, "categorical_features": is_categorical}
+    shared = {
+        "class_prior": class_prior,
+        "categorical_features": is_categorical,
+        "isolated_values": isolated_values,
+    }
     records: dict[tuple[str, str], dict[str, Any]] = {}
     baselines: dict[str, _Scores] = {}
     failures: list[tuple[str, ValueError]] = []
@@ -207,8 +220,7 @@ class _Experiment:
     def __init__(self, table: Table, X: Any, y: Any, test: Any, cv: Any, groups: Any) -> None:
         classes, rows = label_rows(table, X, y, None, groups)
         count_missing_values(table)  # names an infinity by its row in X, not in a fold
-        isolated = find_isolated_values(rows, *find_observed_extremes(rows, table.schema))
-        warn_of_isolated_values(table.schema, isolated, is_row_omitted=False)
+        self.rows = rows
         self.groups = None if groups is None else np.asarray(copy_to_host(groups))
         # Frames stay as they are, for the pipelines that select columns by name.
         X = decode_table(table) if table.schema.columns is None else X

@@ -29,8 +29,8 @@ def hold_out_training_rows(
     used = rows if is_used.all() else select_rows(rows, np.flatnonzero(is_used))
     sample, inverse = create_sample(used, result.model.class_count, result.schema)
     held_out = HeldOut(sample, max_refit_count)
-    has_closed_form = all(map(held_out.has_closed_form, result.model.members))
-    if not (has_closed_form or has_all_rows(result.summary, rows)):
+    is_plain = all(each.recipe.is_plain and not each.latent for each in result.model.members)
+    if not (is_plain or has_all_rows(result.summary, rows)):
         raise ValueError(
             "These are not the rows that the model was fitted on: all of its rows are needed to "
             "refit it in folds. Pass the training X, y and sample_weight."

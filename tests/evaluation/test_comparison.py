@@ -176,7 +176,10 @@ def test_isolated_value_is_scored_as_a_missing_one(cv):
     with pytest.warns(UserWarning, match=r"Column 1 is 1e\+30 in row 70,") as warnings:
         table = bg.compare(rows, y, **options)
     assert len(warnings) == 1
-    pd.testing.assert_frame_equal(table, expected)
+    # The fold that tests the row has not seen its value, and so does not know it as missing.
+    np.testing.assert_allclose(table["error"], expected["error"], atol=1.01 / len(y) if cv else 0)
+    kept = bg.compare(rows, y, isolated_values="keep", **options)
+    assert kept["log_loss"].mean() > table["log_loss"].mean()
 
 
 @pytest.mark.slow

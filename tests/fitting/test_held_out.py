@@ -58,7 +58,8 @@ def test_rows_of_zeros_are_chance_repeats_beside_weighted_continuous_rows():
     rng, y = np.random.default_rng(0), np.arange(400) % 2
     X = rng.normal(size=(400, 4)) * (rng.random((400, 1)) < 0.3 + 0.3 * y[:, None])
     sample = bg.BayesianGaussianClassifier().fit(X, y, np.full(400, 2)).fit_result_.sample
-    assert (sample.removed == np.where(sample.rows.values.any(1), 2, 1)).all()
+    assert (sample.removed == 2).all()
+    assert sample.rows.weight.max() > 100
 
 
 def test_rows_of_signs_have_distinct_hashes():
@@ -216,3 +217,18 @@ def test_new_value_in_a_constant_column_is_atypical(create_classifier, iris):
     for value in (0.1, np.float32(0.1), np.nan):
         assert_same(model.atypicality(np.c_[X, np.full(150, value)]), expected)
     assert (model.atypicality(np.c_[X, np.full(150, 0.2)]) == 1).all()
+
+
+@pytest.mark.parametrize("weight", [2, 10])
+def test_weighted_chance_repeats_leave_with_their_whole_weight(weight):
+    rng = np.random.default_rng(0)
+    X, y = rng.integers(150, size=(600, 1)), rng.integers(2, size=600)
+    model = bg.GaussianClassifier(categorical_features=[0])
+    expected = model.fit(X, y).loo_proba(X, y)
+    assert_same(model.fit(X, y, weight).loo_proba(X, y, weight), expected, 1e-9)
+
+
+def test_one_copy_among_wide_binary_rows_leaves_with_its_original():
+    X, y = 1.0 * np.random.default_rng(0).integers(2, size=(200, 60)), np.arange(200) % 2
+    X[2] = X[0]
+    assert bg.BayesianGaussianClassifier().fit(X, y).fit_result_.sample.removed.max() == 2

@@ -133,3 +133,34 @@ def test_zero_inflated_columns_have_no_isolated_value(seed):
     amounts = rng.exponential(50, (600, 6)) ** 2 * (rng.random((600, 6)) < 0.06)
     X = np.c_[amounts, rng.normal(2.5 * y)]
     assert bg.GaussianClassifier("tied").fit(X, y).score(X, y) > 0.85
+
+
+def test_stream_of_single_rows_keeps_a_distant_class_and_follows_a_shift():
+    X, y = np.random.default_rng(0).normal(size=(150, 2)), np.repeat([0, 1, 0], 50)
+    X[50:100, 0] += 1e4
+    X[100:, 1] += 1e4
+    model = bg.GaussianClassifier().partial_fit(X[:50], y[:50])
+    with expect_warning():
+        for index in range(50, 150):
+            model.partial_fit(X[[index]], y[[index]])
+    assert model.class_count_.tolist() == [97, 50]  # the fourth shifted value ends the omissions
+
+
+def test_value_that_a_later_class_shares_is_signal():
+    X, y = np.random.default_rng(0).normal(size=(200, 2)), np.repeat([0, 1], 100)
+    X[100:, 1] = X[0, 1] = 9999
+    with expect_warning("row 0,"):
+        first = bg.GaussianClassifier().fit(X[:100], y[:100])
+    merged = first.merge(bg.GaussianClassifier().fit(X[100:], y[100:]))
+    for model in (merged, first.partial_fit(X[100:], y[100:], classes=[0, 1])):
+        assert model.score(X[1:], y[1:]) == 1
+
+
+@pytest.mark.parametrize("dtypes", [("float64", "float32"), ("float32", "float64")])
+def test_isolated_value_matches_in_either_precision(dtypes):
+    X, y = gaussian_data()
+    X[5, 1] = -9999.9
+    with expect_warning("row 5,"):
+        model = bg.GaussianClassifier().fit(X.astype(dtypes[0]), y)
+    expected = model.predict_proba(np.where(X < -999, np.nan, X))
+    assert_same(model.predict_proba(X.astype(dtypes[1])), expected, 1e-5)

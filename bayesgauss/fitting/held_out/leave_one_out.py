@@ -39,7 +39,9 @@ from bayesgauss.fitting.summaries.accumulate import accumulate_statistics
 from bayesgauss.model.member import Member
 from bayesgauss.model.prediction import score_rows, score_under_member
 
-_REFIT_BUDGET = 5e9  # multiplications for the rows without a closed form; past it they share refits
+# Past these limits, the rows without a closed form share their refits.
+_MAX_REFIT_COST = 5e10  # multiplications
+_MAX_REFIT_COUNT = 128
 _CLOSED_FORMS = {
     "log_density": compute_held_out_log_densities,
     "outlier_score": compute_held_out_outlier_scores,
@@ -110,9 +112,11 @@ def compute_level_terms(member: Member, rows: LabeledRows) -> Float[np.ndarray, 
     total = sum_by_column(features, weight)
     terms = sum_level_terms(np.log(weight / total), levels).T
     is_observed = levels < weight.shape[1]
-    own = rows.labels[:, None], np.where(is_observed, levels, 0)
-    remaining = estimator.estimate_weight(subtract_weight(level_count[own], rows.weights[:, None]))
-    probability = remaining / (total[own] - weight[own] + remaining)
+    true_class = rows.labels[:, None], np.where(is_observed, levels, 0)
+    remaining = estimator.estimate_weight(
+        subtract_weight(level_count[true_class], rows.weights[:, None])
+    )
+    probability = remaining / (total[true_class] - weight[true_class] + remaining)
     terms[np.arange(len(terms)), rows.labels] = np.where(is_observed, np.log(probability), 0).sum(1)
     return terms
 
@@ -185,10 +189,9 @@ def score_without_rows(
 
     indices = np.flatnonzero(needs_refit)
     indices = indices[np.argsort(rows.labels[indices], kind="stable")]
-    refit_cost = 3 * statistics.scatter.size * statistics.scatter[0].size ** 0.5 + 1e7
-    fold_count = min(
-        len(indices), max_refit_count or max(FOLD_COUNT, int(_REFIT_BUDGET / refit_cost))
-    )
+    refit_cost = 3 * statistics.scatter.size * statistics.scatter[0].size ** 0.5
+    affordable_count = max(FOLD_COUNT, int(_MAX_REFIT_COST / refit_cost))
+    fold_count = min(len(indices), affordable_count, max_refit_count or _MAX_REFIT_COUNT)
     for fold in (indices[first::fold_count] for first in range(fold_count)):
         rest = _remove_rows(statistics, select_rows(mapped, fold))
         refitted = member.copy_with(statistics=rest, features=None, level_count=None)

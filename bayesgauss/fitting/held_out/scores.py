@@ -102,8 +102,8 @@ class HeldOut:
             count = np.stack([each.sample.class_weight for each in self.learners])
             return count[sample.folds[indices]]
         count = np.tile(sample.class_weight, (len(indices), 1))
-        own = np.arange(len(indices)), sample.rows.labels[indices]
-        count[own] = subtract_weight(count[own], sample.removed[indices])
+        true_class = np.arange(len(indices)), sample.rows.labels[indices]
+        count[true_class] = subtract_weight(count[true_class], sample.removed[indices])
         return count
 
     def find_scorable_rows(self, member: Member) -> Bool[np.ndarray, "N"]:
@@ -115,8 +115,8 @@ class HeldOut:
         labels, count = sample.rows.labels, sample.independent_count
         remaining = np.bincount(labels, count)[labels] - 1
         if sample.rows.groups is not None:
-            cells = labels.astype(int) * FOLD_COUNT + sample.folds
-            remaining += 1 - np.bincount(cells, count)[cells]
+            pairs = labels.astype(int) * FOLD_COUNT + sample.folds
+            remaining += 1 - np.bincount(pairs, count)[pairs]
         is_resumed = np.append(sample.class_weight, 0) > 2 * np.bincount(
             labels, sample.rows.weights, class_count + 1
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -59,13 +60,19 @@ def _find_latent_variables(summary: Summary, rows: LabeledRows) -> frozenset[Lat
 
 
 def _screen_rows(
-    settings: Settings, summary: Summary, rows: LabeledRows, latent: frozenset[LatentVariable]
+    settings: Settings,
+    summary: Summary,
+    rows: LabeledRows,
+    latent: frozenset[LatentVariable],
+    is_batch: bool,
 ) -> list[IsolatedValue]:
     minimum, maximum = summary.statistics.minimum, summary.statistics.maximum
     if latent:
         minimum, maximum = find_observed_extremes(rows, summary.schema)
     validate_magnitudes(minimum, maximum, summary.schema)
-    return [] if settings.keeps_isolated_values else find_isolated_values(rows, minimum, maximum)
+    if settings.keeps_isolated_values:
+        return []
+    return find_isolated_values(rows, minimum, maximum, is_batch=is_batch)
 
 
 @np.errstate(all="ignore")
@@ -76,7 +83,7 @@ def summarize_table(
     summary = summarize_rows(settings, classes, schema, rows, is_batch=False)
     if latent := _find_latent_variables(summary, rows):
         rows = rows._replace(values=copy_to_host(rows.values))
-    if not (isolated := _screen_rows(settings, summary, rows, latent)):
+    if not (isolated := _screen_rows(settings, summary, rows, latent, is_batch=False)):
         return summary, rows, latent
     schema = add_to_schema(schema, isolated)
     is_row_omitted = summary.statistics.factor is not None and not latent  # EM needs the dense form
@@ -104,6 +111,7 @@ def summarize_batch(
     settings: Settings, classes: Labels, schema: Schema, rows: LabeledRows
 ) -> Batch:
     """Summarise one batch, which may be empty but must be labelled and complete."""
+    schema = dataclasses.replace(schema, isolated={})  # those of earlier batches are judged again
     summary = summarize_rows(settings, classes, schema, rows, is_batch=True)
     latent = _find_latent_variables(summary, rows)
     if "missing" in latent:
@@ -118,10 +126,7 @@ def summarize_batch(
             "batches cannot infer its class. Use fit, which sees all rows at once, or drop the "
             "unlabelled rows."
         )
-    if schema.isolated:  # in earlier batches
-        rows = omit_incomplete_rows(rows, schema)
-        summary = summarize_rows(settings, classes, schema, rows, is_batch=True)
-    isolated = _screen_rows(settings, summary, rows, latent)
+    isolated = _screen_rows(settings, summary, rows, latent, is_batch=True)
     return Batch(_omit_isolated_rows(settings, summary, rows, isolated), isolated)
 
 
@@ -131,7 +136,9 @@ def _screen_beside(
     """Screen a part again beside another, given its ``rows`` or a sample that holds all of them."""
     statistics, reservoir, beside = summary.statistics, summary.reservoir, other.statistics
     row_count = MIN_DISTINCT_COUNT if other.row_count is None else other.row_count
-    other_rows = OtherRows(beside.minimum, beside.maximum, beside.count, row_count)
+    other_rows = OtherRows(
+        beside.minimum, beside.maximum, beside.count, row_count, other.schema.isolated
+    )
     extremes = statistics.minimum, statistics.maximum
     is_small = (summary.row_count or 0) <= 2 * MIN_DISTINCT_COUNT  # its own screen was weak
     is_suspect = is_small or other_rows.find_distant_columns(*extremes).any()
@@ -144,7 +151,7 @@ def _screen_beside(
         return Batch(summary, [])
     count = pd.Series(beside.count, other.classes).reindex(summary.classes, fill_value=0)
     isolated = find_isolated_values(
-        screened, *extremes, other_rows._replace(class_weight=count.to_numpy())
+        screened, *extremes, other_rows._replace(class_weight=count.to_numpy()), is_batch=True
     )
     if rows is None:
         isolated = [each._replace(location="one of the parts") for each in isolated]

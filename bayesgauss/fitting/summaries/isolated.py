@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ MIN_GAP_RATIO = 100  # to the range of the other values; on real data it stays u
 MIN_DISTINCT_COUNT = 12  # with fewer distinct values, a gap is isolating only for rare ones
 _MAX_VALUE_COUNT = 3  # at each end of a column
 _SCREENED_ROW_COUNT = 48
+_LIBRARY_DIRECTORIES = str(Path(__file__).parents[2]), *np.__path__  # a warning names their caller
 
 
 class IsolatedValue(NamedTuple):
@@ -32,6 +34,7 @@ class OtherRows(NamedTuple):
     maximum: Float[np.ndarray, "D"]
     class_weight: Float[np.ndarray, "K"]  # their weight in each of the batch's classes
     row_count: int
+    isolated: dict[int, tuple[float, ...]]
 
     def find_distant_columns(self, minimum: np.ndarray, maximum: np.ndarray) -> np.ndarray:
         """Flag the columns in which values with these extremes may be isolated from them."""
@@ -82,8 +85,12 @@ def find_isolated_values(
     minimum: Float[np.ndarray, "D"],
     maximum: Float[np.ndarray, "D"],
     other: OtherRows | None = None,
+    is_batch: bool = False,
 ) -> list[IsolatedValue]:
-    """Return the isolated values of rows with these extremes, beside any ``other`` rows."""
+    """Return the isolated values of rows with these extremes, beside any ``other`` rows.
+
+    In a batch, a class's only row may be the first of many like it, so its values are kept.
+    """
     isolated, is_suspect = [], _screen_columns(rows, minimum, maximum)
     other_count = np.zeros(0) if other is None else other.class_weight
     if other is not None:
@@ -101,10 +108,15 @@ def find_isolated_values(
         size[: len(other_count)] += other_count
         for is_outside in (values < inner[0], values > inner[1]):
             count = np.bincount(rows.labels, is_outside, len(size))
-            if ((count > 1) & (2 * count > size)).any():  # most of a class has them: a signal
+            if (
+                (count > (0 if is_batch else 1)) & (2 * count > size)
+            ).any():  # most of a class: signal
                 continue
             indices = np.flatnonzero(is_outside)
             distinct, first = np.unique(values[indices], return_index=True)
+            earlier = () if other is None else other.isolated.get(column, ())
+            if len({*earlier, *distinct.tolist()}) > max(len(earlier), _MAX_VALUE_COUNT):
+                continue  # so many values show that the column's range has moved
             for value, row in zip(distinct.tolist(), indices[first].tolist(), strict=True):
                 isolated.append(IsolatedValue(int(column), value, f"row {row}"))
     return isolated
@@ -128,5 +140,5 @@ def warn_of_isolated_values(
         f"{schema.describe_column(column)} is {value:.10g} in {location}, over {MIN_GAP_RATIO} "
         f"times the range of its other values away from them. {effect} counts as a missing value, "
         f"also in predictions.{others} To keep such values, pass isolated_values='keep'.",
-        stacklevel=2,
+        skip_file_prefixes=_LIBRARY_DIRECTORIES,
     )

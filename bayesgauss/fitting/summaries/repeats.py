@@ -78,8 +78,8 @@ def _find_chance_repeats(
     another determines changes nothing.
     """
     row_count, repeat_count = len(X), np.maximum(weight - 1, 0).sum()
-    # One repeat is no evidence that rows get copied; the others are.
-    threshold = _MIN_CHANCE_RATIO * np.clip((repeat_count - 1) / row_count, 0, 1)
+    # A single repeat among many rows is hardly evidence that rows get copied; further ones are.
+    threshold = _MIN_CHANCE_RATIO * np.clip((repeat_count - 1) / row_count, 1 / row_count**2, 1)
     level_counts = 1 + (np.diff(np.sort(np.nan_to_num(X), axis=0), axis=0) != 0).sum(0)
     expected = np.where(weight > 1, float(row_count), 0)
     earlier: list[tuple[np.ndarray, np.ndarray]] = []
@@ -99,6 +99,16 @@ def _find_chance_repeats(
     return expected > threshold
 
 
+def _find_observation_weight(rows: LabeledRows) -> Float[np.ndarray, "N"]:
+    """Return 1, or the least weight in a row's class if the others are multiples of that."""
+    unit = np.ones(int(rows.labels.max()) + 1)
+    for label in np.unique(rows.labels):
+        weights = np.unique(rows.weights[rows.labels == label].astype(np.float32))
+        if len(weights) > 1 and np.allclose(weights / weights[0], np.round(weights / weights[0])):
+            unit[label] = max(1, rows.weights[rows.labels == label].min())
+    return unit[rows.labels]
+
+
 class DistinctRows(NamedTuple):
     rows: LabeledRows  # each with the total weight of its repeats
     removed: Float[np.ndarray, "n"]  # the weight to hold out: all of it, or one of chance repeats
@@ -111,4 +121,4 @@ def merge_repeats(rows: LabeledRows, schema: Schema) -> DistinctRows:
     if rows.groups is not None or not (weight > 1).any():
         return DistinctRows(rows, weight, inverse)
     is_chance = _find_chance_repeats(rows.values, weight, schema.is_categorical)
-    return DistinctRows(rows, np.where(is_chance, 1, weight), inverse)
+    return DistinctRows(rows, np.where(is_chance, _find_observation_weight(rows), weight), inverse)

@@ -144,9 +144,9 @@ def compute_design_effect(values: Float[np.ndarray, "N D"], rows: LabeledRows) -
         if scatter := weight @ np.square(residual):
             ratios.append(np.square(np.bincount(groups, weight * residual)).sum() / scatter)
     # The class means take up a part of each group's effect: K/G, if G equal groups are nested.
-    cells = np.unique(groups * len(class_weight) + rows.labels, return_inverse=True)[1]
+    pairs = np.unique(groups * len(class_weight) + rows.labels, return_inverse=True)[1]
     absorbed = np.average(
-        np.bincount(cells, weight)[cells] / class_weight[rows.labels], weights=weight
+        np.bincount(pairs, weight)[pairs] / class_weight[rows.labels], weights=weight
     )
     effect = np.mean(ratios or 1) / max(1 - absorbed, 1e-9)
     return float(

@@ -130,10 +130,16 @@ class Summary:
                 )
         classes = merge_classes(self.classes, other.classes)
         a, b = self.reindex(classes, schema), other.reindex(classes, schema)
+        statistics = merge_any_statistics(a.statistics, b.statistics)
+        # A value that is isolated in one part is signal if the other has kept it.
+        isolated = {
+            j: tuple(x for x in values if not statistics.minimum[j] <= x <= statistics.maximum[j])
+            for j, values in schema.isolated.items()
+        }
         return Summary(
             classes,
-            schema,
-            merge_any_statistics(a.statistics, b.statistics),
+            dataclasses.replace(schema, isolated={j: each for j, each in isolated.items() if each}),
+            statistics,
             None if a.level_count is None else a.level_count + b.level_count,
             None if a.row_count is None or b.row_count is None else a.row_count + b.row_count,
             a.reservoir.merge(b.reservoir)

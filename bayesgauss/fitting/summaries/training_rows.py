@@ -74,8 +74,8 @@ def restore_groups(summary: Summary, rows: LabeledRows) -> LabeledRows:
     order = order_by_hash(rows)
     if len(order) != len(summary.groups):
         raise ValueError(
-            "The model was fitted with groups, which are known only for all rows of one call to "
-            "fit. Pass all of the training rows, or pass groups."
+            "The model was fitted with groups, which it knows only for all rows of a single call "
+            "to fit. Pass groups."
         )
     groups = np.full(len(rows.labels), len(order), np.uint64)  # for the rows of weight zero
     groups[order] = summary.groups
