@@ -203,6 +203,8 @@ def _score_classes(
     count, labels, predicted = result.summary.statistics.count, record.labels, record.predicted
     # The record may be a sample, so each class is scaled to its own total.
     weight = record.weight * count[labels] / np.bincount(labels, record.weight)[labels]
+    if "label" in result.best_member.latent:  # those totals are EM's estimates
+        weight = record.weight
     is_wrong = labels != predicted
     support, false_negatives, false_positives = (
         np.bincount(indices, each, len(count))

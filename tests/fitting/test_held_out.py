@@ -232,3 +232,11 @@ def test_one_copy_among_wide_binary_rows_leaves_with_its_original():
     X, y = 1.0 * np.random.default_rng(0).integers(2, size=(200, 60)), np.arange(200) % 2
     X[2] = X[0]
     assert bg.BayesianGaussianClassifier().fit(X, y).fit_result_.sample.removed.max() == 2
+
+
+def test_summary_weights_the_classes_by_their_labeled_rows():
+    rng, y = np.random.default_rng(0), np.arange(600) % 4
+    X, is_labeled = rng.lognormal(0, 2, (600, 6)), np.arange(600) < 200
+    model = bg.BayesianGaussianClassifier(unlabeled_value=-1).fit(X, np.where(is_labeled, y, -1))
+    assert model.class_prior_.max() > 0.35  # EM has given most unlabelled rows to one class
+    assert model.summary().confusion_matrix.sum(axis=1).tolist() == [50] * 4

@@ -89,10 +89,15 @@ class TrainingSample:
         labels, weight = rows.labels[indices], rows.weights[indices]
         if not len(indices):
             return indices, weight
-        weight = weight / np.bincount(labels, weight)[labels]
+        labeled_weight = np.bincount(labels, weight, class_count)
+        weight = weight / labeled_weight[labels]
         # Kish's effective sample sizes: of each class, and overall.
         variance = np.bincount(labels, weight**2 / self.independent_count[indices], class_count)
-        proportion = np.where(variance > 0, self.class_weight, 0)
+        # With unlabelled rows, the classes' weights are EM's estimates, which may be wrong.
+        is_estimated = rows.labels.max() == class_count
+        proportion = np.where(
+            variance > 0, labeled_weight if is_estimated else self.class_weight, 0
+        )
         proportion /= proportion.sum()
         total = 1 / (proportion**2 @ variance)
         total = total if len(indices) <= limit else min(total, limit)
