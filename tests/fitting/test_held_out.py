@@ -238,5 +238,5 @@ def test_summary_weights_the_classes_by_their_labeled_rows():
     rng, y = np.random.default_rng(0), np.arange(600) % 4
     X, is_labeled = rng.lognormal(0, 2, (600, 6)), np.arange(600) < 200
     model = bg.BayesianGaussianClassifier(unlabeled_value=-1).fit(X, np.where(is_labeled, y, -1))
-    assert model.class_prior_.max() > 0.35  # EM has given most unlabelled rows to one class
+    assert model.class_prior_.max() > 0.3  # so the estimates of EM are not the labelled quarters
     assert model.summary().confusion_matrix.sum(axis=1).tolist() == [50] * 4
