@@ -1,19 +1,14 @@
 """Fit and predict on Dask arrays and data frames, one partition at a time."""
 
-import ctypes
 import dataclasses
 import itertools
-import platform
 import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import psutil
 from jaxtyping import Float
 
 from bayesgauss.data.labels import label_rows
@@ -41,13 +36,6 @@ __all__ = ["fit", "predict_proba"]
 _FAN_IN = 4  # summaries that one merge task holds at once
 # The output tasks of a data frame's shuffles. Indexing or rechunking an array does not match.
 _SHUFFLE_TASK_NAME = re.compile(r"((disk|p2p|simple|task)shuffle|hashjoinp2p)-[0-9a-f]+")
-
-# glibc's `mallopt` parameters, with the highest values that its dynamic thresholds take.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_TASK_THRESHOLDS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25}
-_DEFAULT_MMAP_THRESHOLD = 2**17
-_malloc_lock = threading.Lock()
-_running_task_count = 0
 
 
 def fit[Classifier: StreamingClassifier](
@@ -99,7 +87,7 @@ def fit[Classifier: StreamingClassifier](
     batches = _map_aligned_partitions(summarize, X, y=y, sample_weight=sample_weight)
     result = fit_batch(settings, _reduce_in_tree(partial(merge_batches, settings), batches))
     validate_finite(result.best_member, result.summary)
-    estimator.fit_result_ = dataclasses.replace(result, unlabeled_value=estimator.unlabeled_value)
+    estimator._set_result(result)
     return estimator
 
 
@@ -180,8 +168,7 @@ def _summarize_partition(
 
 
 def _predict_partition(X: Float[np.ndarray, "N D"] | pd.DataFrame, result: FitResult) -> Any:
-    with _retain_freed_memory():
-        probabilities = predict_rows(result.model, result.read_table(X), "proba")
+    probabilities = predict_rows(result.model, result.read_table(X), "proba")
     if isinstance(X, pd.DataFrame):
         return pd.DataFrame(probabilities, X.index, result.classes, copy=False)
     return probabilities
@@ -257,8 +244,7 @@ def _apply_to_partition[Result](
 ) -> Result:
     try:
         _validate_indexes(parts)
-        with _retain_freed_memory():
-            return function(index, **parts)
+        return function(index, **parts)
     except ValueError as error:
         raise ValueError(f"In partition {index}: {error}") from None
 
@@ -356,46 +342,3 @@ def _partition_by_rows(X: Any) -> Any:
 
 def _is_dask_frame(collection: Any) -> bool:
     return dask.is_dask_collection(collection) and hasattr(collection, "divisions")
-
-
-# The workers' memory allocator.
-
-
-@cache
-def _get_startup_malloc_thresholds() -> dict[int, int]:
-    """Return the ``mallopt`` values that this process started with, if trimming was configured."""
-    if platform.libc_ver()[0] != "glibc":
-        return {}
-    # Not os.environ: Dask also sets the variable in a running driver, where it has no effect.
-    environment = psutil.Process().environ()
-    if not (trim_threshold := environment.get("MALLOC_TRIM_THRESHOLD_", "")).isdecimal():
-        return {}
-    mmap_threshold = environment.get("MALLOC_MMAP_THRESHOLD_", _DEFAULT_MMAP_THRESHOLD)
-    return {_M_TRIM_THRESHOLD: int(trim_threshold), _M_MMAP_THRESHOLD: int(mmap_threshold)}
-
-
-@contextmanager
-def _retain_freed_memory() -> Iterator[None]:
-    """Let malloc reuse freed buffers until the last concurrent task ends, then release them.
-
-    Dask starts workers with ``MALLOC_TRIM_THRESHOLD_`` set. glibc then unmaps every buffer over
-    128 KiB when it is freed, and the page faults of each chunk cost more than its arithmetic.
-    """
-    global _running_task_count
-    if not (startup_thresholds := _get_startup_malloc_thresholds()):
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    with _malloc_lock:
-        _running_task_count += 1
-        for parameter, value in _TASK_THRESHOLDS.items():
-            libc.mallopt(parameter, value)
-    try:
-        yield
-    finally:
-        with _malloc_lock:
-            _running_task_count -= 1
-            if not _running_task_count:
-                for parameter, value in startup_thresholds.items():
-                    libc.mallopt(parameter, value)
-                libc.malloc_trim(0)

@@ -3,7 +3,6 @@
 import itertools
 import os
 import pickle
-import platform
 import threading
 import tracemalloc
 from unittest import mock
@@ -416,29 +415,6 @@ def test_driver_memory_does_not_grow_with_the_rows(on_cluster):
     bg.BayesianGaussianClassifier().fit(np.random.rand(9000, 3), np.arange(9000) % 3)  # compile
     small, large = measure_peak_bytes(80_000), measure_peak_bytes(8_000_000)
     assert large - small < 4_000_000  # one byte per row would be twice this
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
-@pytest.mark.slow
-def test_workers_reuse_buffers_only_during_a_task(client):
-    def count_page_faults():
-        import resource
-
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        for _ in range(100):
-            np.ones(2**17)
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
-
-    def count_during_and_after_a_task():
-        with distributed._retain_freed_memory():
-            with distributed._retain_freed_memory():  # a concurrent task that ends first
-                pass
-            during = count_page_faults()
-        return during, count_page_faults()
-
-    during, after = client.submit(count_during_and_after_a_task).result(timeout=120)
-    assert during < 1000
-    assert after > 10 * max(1, during)
 
 
 @pytest.mark.slow

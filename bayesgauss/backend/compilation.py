@@ -96,19 +96,21 @@ class Operand:
         return get_signature(self.device)
 
 
+def _copy_leaves_to_device(leaves: list[Any]) -> list[Array]:
+    import jax
+
+    # JAX remembers the precision in which it first saw an array, so it gets new views.
+    on_host = [np.asarray(leaf).view() for leaf in leaves if not is_jax_array(leaf)]
+    copies = iter(jax.device_put(on_host) if on_host else ())
+    return [leaf if is_jax_array(leaf) else next(copies) for leaf in leaves]
+
+
 def copy_to_device(tree: Any) -> Any:
     import jax
 
     with enable_float64():
         leaves, structure = jax.tree.flatten(tree)
-        # JAX remembers the precision in which it first saw an array, so it gets new views.
-        on_host = [np.asarray(leaf).view() for leaf in leaves if not is_jax_array(leaf)]
-        if not on_host:
-            return tree
-        copies = iter(jax.device_put(on_host))
-        return jax.tree.unflatten(
-            structure, [x if is_jax_array(x) else next(copies) for x in leaves]
-        )
+        return structure.unflatten(_copy_leaves_to_device(leaves))
 
 
 def copy_to_host(tree: Any) -> Any:
@@ -124,12 +126,14 @@ def run_on_device(kernel: Kernel, *arguments: Any) -> Any:
         )
     import jax
 
-    for leaf in jax.tree.leaves(arguments):
-        if is_jax_array(leaf) and leaf.aval.sharding.mesh.explicit_axes:
-            return _run_on_explicit_mesh(kernel, arguments, leaf.sharding.mesh)
-    arguments = copy_to_device(arguments)
     with enable_float64():
-        return compile_kernel(kernel, get_signature(arguments))(*arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        for leaf in leaves:
+            if is_jax_array(leaf) and leaf.aval.sharding.mesh.explicit_axes:
+                return _run_on_explicit_mesh(kernel, arguments, leaf.sharding.mesh)
+        leaves = _copy_leaves_to_device(leaves)
+        signature = structure, tuple(leaf.aval for leaf in leaves)
+        return compile_kernel(kernel, signature)(*structure.unflatten(leaves))
 
 
 def _run_on_explicit_mesh(kernel: Kernel, arguments: tuple, explicit: Any) -> Any:
@@ -141,7 +145,7 @@ def _run_on_explicit_mesh(kernel: Kernel, arguments: tuple, explicit: Any) -> An
         return array if spec is None else jax.device_put(array, jax.NamedSharding(mesh, spec))
 
     automatic = jax.sharding.Mesh(explicit.devices, explicit.axis_names)
-    with enable_float64(), jax.set_mesh(automatic):
+    with jax.set_mesh(automatic):
         result = run_on_device(kernel, *jax.tree.map(partial(move_to_mesh, automatic), arguments))
         return jax.tree.map(partial(move_to_mesh, explicit), result)
 
@@ -171,9 +175,9 @@ def device_kernel(function: Callable[..., Any], to_host: bool = False) -> Callab
 device_reduction = partial(device_kernel, to_host=True)
 
 
-def match_array_type(array: np.ndarray, like: Any) -> Array:
-    """Return ``array`` as a JAX array if ``like`` is one and JAX has such a dtype."""
-    is_convertible = is_jax_array(like) and array.dtype.kind in "biuf"
+def match_array_type(array: np.ndarray, template: Any) -> Array:
+    """Return ``array`` as a JAX array if ``template`` is one and JAX has such a dtype."""
+    is_convertible = is_jax_array(template) and array.dtype.kind in "biuf"
     if is_convertible and array.dtype.kind in "iu":
         is_convertible = (
             np.abs(array).max(initial=0) < 2**31 or sys.modules["jax"].config.jax_enable_x64

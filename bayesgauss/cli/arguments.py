@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
 _SINGLE_GAUSSIAN_METHODS = ("ml", "mode", "predictive", "calibrated")
@@ -64,6 +64,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     compare.add_argument(
         "--auto", action="store_true", help="add the stack of 'fit --method auto', refitted by fold"
     )
+    _add_isolated_argument(compare)
     compare.add_argument(
         "--plot", type=_parse_image_path, metavar="FILE", help="draw it as .png, .pdf or .svg"
     )
@@ -150,7 +151,11 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--feature-transform", choices=("asinh",), help="of a mixture's skewed features"
     )
-    group.add_argument(
+    _add_isolated_argument(group)
+
+
+def _add_isolated_argument(parser: Any) -> None:
+    parser.add_argument(
         "--isolated-values",
         choices=("missing", "keep"),
         help="what a value far from all others of its column is (default: missing)",

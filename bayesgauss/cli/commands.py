@@ -51,6 +51,7 @@ def run_compare(arguments: Namespace) -> None:
     _validate_outputs([arguments.output, arguments.plot], [arguments.data, arguments.test])
     X, y, groups, categorical = _read_training_set(arguments)
     options: dict[str, Any] = {"cv": arguments.cv, "groups": groups, "auto": arguments.auto}
+    options["isolated_values"] = arguments.isolated_values or "missing"
     if arguments.covariance_type:
         options["covariance_types"] = list(dict.fromkeys(arguments.covariance_type))
     if arguments.test:

@@ -1,19 +1,25 @@
 """The four covariance types, and matrix operations that work on any of them.
 
 A stack of matrices is (C, D, D) when dense and (C, D) otherwise. A scalar covariance is stored as
-a diagonal with equal entries.
+a diagonal with equal entries. A function that takes ``dense`` also accepts leading batch axes, such
+as posterior draws; it is required with them, because the number of axes is then ambiguous.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Literal
 
+import numpy as np
 from jaxtyping import Bool, Float
 
-from bayesgauss.backend import Array, get_backend
+from bayesgauss.backend import NUMPY, Array, get_backend
 
-type Matrices = Float[Array, "C D D"] | Float[Array, "C D"]
+_MAX_VECTORIZED_SIZE = 32  # up to here, loops along the batch beat a LAPACK call for each matrix
+
+type Matrices = Float[Array, "*batch C D D"] | Float[Array, "*batch C D"]
+type ClassVectors = Float[Array, "*batch K D"]
 
 
 def replace_zeros(divisor: Array) -> Array:
@@ -86,8 +92,9 @@ class Structured:
         return STRUCTURES[self.covariance_type]
 
 
-def get_diagonal(matrices: Matrices) -> Float[Array, "C D"]:
-    return matrices.diagonal(0, 1, 2) if matrices.ndim == 3 else matrices
+def get_diagonal(matrices: Matrices, dense: bool | None = None) -> Float[Array, "*batch C D"]:
+    dense = matrices.ndim == 3 if dense is None else dense
+    return matrices.diagonal(0, -2, -1) if dense else matrices
 
 
 def add_diagonal(matrices: Matrices, entries: Float[Array, "#C D"]) -> Matrices:
@@ -97,8 +104,8 @@ def add_diagonal(matrices: Matrices, entries: Float[Array, "#C D"]) -> Matrices:
     return matrices + xp.where(xp.eye(matrices.shape[-1], dtype=bool), entries[..., None], 0)
 
 
-def scale_matrices(matrices: Matrices, factor: Float[Array, "C"]) -> Matrices:
-    return matrices * factor.reshape(-1, *[1] * (matrices.ndim - 1))
+def scale_matrices(matrices: Matrices, factor: Float[Array, "*batch C"]) -> Matrices:
+    return matrices * factor.reshape(factor.shape + (1,) * (matrices.ndim - factor.ndim))
 
 
 def restrict_features(matrices: Matrices, active: Bool[Array, "D"]) -> Matrices:
@@ -109,29 +116,57 @@ def restrict_features(matrices: Matrices, active: Bool[Array, "D"]) -> Matrices:
     return xp.where(active & active[:, None], matrices, xp.eye(len(active), dtype=matrices.dtype))
 
 
+def _invert_small(
+    matrices: Float[np.ndarray, "B D D"], factorize: bool
+) -> Float[np.ndarray, "B D D"]:
+    """Invert lower triangles, or Cholesky factors if ``factorize``, vectorised over the batch."""
+    work = matrices.transpose(1, 2, 0).copy()
+    for j in range(len(work) * factorize):
+        work[j:, j] -= np.einsum("ikb,kb->ib", work[j:, :j], work[j, :j])
+        work[j:, j] /= np.sqrt(work[j, j])
+        work[:j, j] = 0
+    for i, row in enumerate(work):  # forward substitution, in place
+        row[i] = 1 / row[i]
+        row[:i] = np.einsum("jb,jkb->kb", row[:i] * -row[i], work[:i, :i])
+    return np.ascontiguousarray(work.transpose(2, 0, 1))
+
+
+def invert_factors(matrices: Matrices, dense: bool, factorize: bool = False) -> Matrices:
+    """Invert lower triangles, or if ``factorize`` Cholesky factors (NaN if there are none)."""
+    xp, shape = get_backend(matrices), matrices.shape
+    if not dense:
+        return 1 / (xp.sqrt(matrices) if factorize else matrices)
+    flat = matrices.reshape(math.prod(shape[:-2]), *shape[-2:])
+    if xp is NUMPY and len(shape) > 3 and shape[-1] <= min(_MAX_VECTORIZED_SIZE, len(flat) - 1):
+        return _invert_small(flat, factorize).reshape(shape)
+    return (xp.invert_cholesky(flat) if factorize else xp.invert_lower(flat)).reshape(shape)
+
+
 def compute_whitener(matrices: Matrices, active: Bool[Array, "D"]) -> Matrices:
     """Return lower-triangular W with W M Wᵀ = I, and zeros for ignored features."""
     xp = get_backend(matrices, active)
     is_complete = xp.is_known_true(active)
     matrices = matrices if is_complete else restrict_features(matrices, active)
-    inverse = 1 / xp.sqrt(matrices) if matrices.ndim == 2 else xp.invert_cholesky(matrices)
+    inverse = invert_factors(matrices, matrices.ndim == 3, factorize=True)
     return inverse if is_complete else xp.where(active, inverse, 0)
 
 
-def compute_log_determinant(whitener: Matrices) -> Float[Array, "C"]:
+def compute_log_determinant(
+    whitener: Matrices, dense: bool | None = None
+) -> Float[Array, "*batch C"]:
     """Return the log-determinants of the matrices behind a whitener."""
     xp = get_backend(whitener)
-    return -2 * xp.log(replace_zeros(xp.abs(get_diagonal(whitener)))).sum(-1)
+    return -2 * xp.log(replace_zeros(xp.abs(get_diagonal(whitener, dense)))).sum(-1)
 
 
-def whiten_vectors(whitener: Array, vectors: Float[Array, "K D"]) -> Array:
+def whiten_vectors(whitener: Array, vectors: ClassVectors, dense: bool | None = None) -> Array:
     """Multiply each class's vector by its own matrix, or by a shared one."""
-    if whitener.ndim == 2:
+    if not (whitener.ndim == 3 if dense is None else dense):
         return whitener * vectors
     xp = get_backend(whitener, vectors)
-    if len(whitener) == 1:
-        return xp.matmul(vectors, whitener[0].T)
-    return xp.matmul(whitener, vectors[:, :, None])[:, :, 0]
+    if whitener.shape[-3] == 1:
+        return xp.matmul(vectors, whitener[..., 0, :, :].mT)
+    return xp.matmul(whitener, vectors[..., None])[..., 0]
 
 
 def multiply_stack(stack: Float[Array, "C R D"], matrix: Float[Array, "D N"]) -> Array:

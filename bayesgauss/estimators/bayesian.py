@@ -8,13 +8,13 @@ from bayesgauss.core.conjugate import NIW
 from bayesgauss.data.arguments import validate_boolean
 from bayesgauss.data.limits import convert_to_dense
 from bayesgauss.data.priors import validate_niw, validate_prior_columns
-from bayesgauss.estimators.posterior import PosteriorMethods
+from bayesgauss.estimators.posterior import PosteriorClassifier
 from bayesgauss.estimators.streaming import StreamingClassifier
 from bayesgauss.fitting.conjugate import validate_posterior
 from bayesgauss.fitting.settings import Settings
 
 
-class BayesianGaussianClassifier(PosteriorMethods, StreamingClassifier):
+class BayesianGaussianClassifier(PosteriorClassifier, StreamingClassifier):
     """Gaussian classes under a Normal-Inverse-Wishart prior; predicts with Student-t densities.
 
     Parameters
@@ -73,7 +73,7 @@ class BayesianGaussianClassifier(PosteriorMethods, StreamingClassifier):
         self.isolated_values = isolated_values
 
     def read_settings(self) -> Settings:
-        settings = self._add_prior_settings(super().read_settings())
+        settings = super().read_settings()
         is_mode = validate_boolean("point_estimate", self.point_estimate)
         return settings._replace(method="mode") if is_mode else settings
 

@@ -13,15 +13,14 @@ from bayesgauss.data.arguments import create_seed, validate_integer
 from bayesgauss.data.labels import Labels
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Table
-from bayesgauss.estimators.base import BaseClassifier
-from bayesgauss.estimators.posterior import PosteriorMethods
+from bayesgauss.estimators.posterior import PosteriorClassifier
 from bayesgauss.fitting.mixture import fit_mixture
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.fitting.settings import Settings
 from bayesgauss.model.member import Recipe
 
 
-class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
+class BayesianMixtureClassifier(PosteriorClassifier):
     """Gaussian or Student-t components in each class, under a Normal-Inverse-Wishart prior.
 
     It has no ``partial_fit`` or ``merge``, because EM revisits every row.
@@ -90,9 +89,6 @@ class BayesianMixtureClassifier(PosteriorMethods, BaseClassifier):
         self.categorical_features = categorical_features
         self.unlabeled_value = unlabeled_value
         self.isolated_values = isolated_values
-
-    def read_settings(self) -> Settings:
-        return self._add_prior_settings(super().read_settings())
 
     def _fit_rows(
         self, settings: Settings, classes: Labels, table: Table, rows: LabeledRows

@@ -8,22 +8,27 @@ from bayesgauss.backend import load_jax_backend
 from bayesgauss.core.conjugate import NIW
 from bayesgauss.core.shrinkage import Shrinkage
 from bayesgauss.data.arguments import validate_boolean
-from bayesgauss.estimators.attributes import ComponentAttributes
+from bayesgauss.estimators.base import BaseClassifier
+from bayesgauss.estimators.streaming import StreamingClassifier
 from bayesgauss.fitting.settings import Settings
 
 
-class PosteriorMethods(ComponentAttributes):
+class PosteriorClassifier(BaseClassifier):
     prior: Any
     calibrate: bool
 
-    def _add_prior_settings(self, settings: Settings) -> Settings:
+    # Not in the base class, because a stack has no single set of components.
+    means_ = StreamingClassifier.means_
+    covariances_ = StreamingClassifier.covariances_
+
+    def read_settings(self) -> Settings:
+        settings = super().read_settings()
         if not isinstance(self.prior, NIW) and not (
             isinstance(self.prior, str) and self.prior == "auto"
         ):
             raise ValueError(f"prior is {self.prior!r}. Pass 'auto' or a bayesgauss.NIW.")
         calibrate = validate_boolean("calibrate", self.calibrate)
-        prior: Any = self.prior
-        return settings._replace(method="predictive", prior=prior, calibrate=calibrate)
+        return settings._replace(method="predictive", prior=self.prior, calibrate=calibrate)
 
     def sample_posterior(
         self,

@@ -8,6 +8,7 @@ from collections.abc import Set
 from typing import Any, Self
 
 import numpy as np
+from jaxtyping import Float
 
 from bayesgauss.core.structure import get_structure
 from bayesgauss.data.labels import (
@@ -21,7 +22,6 @@ from bayesgauss.data.labels import (
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Table
 from bayesgauss.data.tables import read_training_table
-from bayesgauss.estimators.attributes import ComponentAttributes
 from bayesgauss.estimators.base import BaseClassifier
 from bayesgauss.fitting.conjugate import fit_rows
 from bayesgauss.fitting.result import FitResult, get_fit_result
@@ -30,7 +30,7 @@ from bayesgauss.fitting.streaming import fit_batch, merge_results
 from bayesgauss.fitting.summaries.intake import Batch, merge_batches, summarize_batch
 
 
-class StreamingClassifier(ComponentAttributes, BaseClassifier):
+class StreamingClassifier(BaseClassifier):
     covariance_type: str
 
     def read_settings(self) -> Settings:
@@ -152,3 +152,15 @@ class StreamingClassifier(ComponentAttributes, BaseClassifier):
             merge_results(settings, parts, None if X is None else (X, y, sample_weight))
         )
         return merged
+
+    # These attributes are zero for a categorical column.
+
+    @property
+    def means_(self) -> Float[np.ndarray, "M D"]:
+        """The mean of each class, or of each component of a mixture after any transform."""
+        return self._result.best_member.posterior.mean.copy()
+
+    @property
+    def covariances_(self) -> Float[np.ndarray, "..."]:
+        """(M, D, D) if full, (D, D) if tied, (M, D) if diag and (M,) if spherical."""
+        return self._reduce_by_type(self._result.best_member.covariances)

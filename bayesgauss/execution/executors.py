@@ -173,7 +173,8 @@ def map_rows(
 
     starts = range(0, row_count, chunk_rows)
     tasks = list(batched(starts, max(1, min(16, len(starts) // (8 * THREAD_COUNT)))))
-    failed = run_tasks(lambda task: [*map(fill_chunk, task)], tasks, spare=executor == "chunked")
+    oversubscribe = executor == "chunked"
+    failed = run_tasks(lambda task: [*map(fill_chunk, task)], tasks, oversubscribe=oversubscribe)
     return output, np.concatenate([np.empty(0, int), *chain.from_iterable(failed)])
 
 

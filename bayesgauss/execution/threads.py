@@ -43,17 +43,17 @@ def run_tasks[Item, Result](
     task: Callable[[Item], Result],
     items: Sequence[Item],
     threaded: bool = True,
-    spare: bool = False,
+    oversubscribe: bool = False,
 ) -> list[Result]:
     """Apply ``task`` to each item, on worker threads if ``threaded``.
 
-    With ``spare`` there are two threads a core, so that one runs while another waits on Python.
+    With ``oversubscribe`` each core has two threads, so that one runs while the other waits.
     """
     # A worker that waited on the pool for further work could wait for itself.
     # And the pool takes no work once the interpreter is shutting down.
     threaded = threaded and len(items) > 1 and threading.main_thread().is_alive()
     if not threaded or threading.current_thread().name.startswith(__name__):
         return [task(item) for item in items]
-    pool = _get_pool(os.getpid(), THREAD_COUNT * (1 + spare))
-    with limit_blas_threads(not spare):
+    pool = _get_pool(os.getpid(), THREAD_COUNT * (1 + oversubscribe))
+    with limit_blas_threads(not oversubscribe):
         return list(pool.map(np.errstate(all="ignore")(task), items))

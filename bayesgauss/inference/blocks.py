@@ -7,21 +7,17 @@ import numpy as np
 from bayesgauss.execution.threads import run_tasks
 
 
-def get_block_size(elements_per_draw: int) -> int:
-    """Return the number of draws per block, which is independent of the total number."""
-    return max(1, min(512, 2**18 // max(1, elements_per_draw)))
-
-
 def compute_in_blocks[Key](
     compute: Callable[[slice], dict[Key, np.ndarray]],
     draw_count: int,
-    block_size: int,
+    elements_per_draw: int,
     draws_last: bool = False,
 ) -> dict[Key, np.ndarray]:
     """Concatenate the arrays of ``compute(block)`` along their leading axis of draws.
 
     If ``draws_last``, that axis is the last one of the result.
     """
+    block_size = max(1, min(512, 2**18 // max(1, elements_per_draw)))  # independent of draw_count
     starts = range(0, draw_count, block_size)
     blocks = [slice(start, min(start + block_size, draw_count)) for start in starts]
     with np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 from bayesgauss.core.features import sample_levels
 from bayesgauss.core.sampling import sample_rows
 from bayesgauss.data.rows import LabeledRows
-from bayesgauss.inference.blocks import compute_in_blocks, get_block_size
+from bayesgauss.inference.blocks import compute_in_blocks
 from bayesgauss.inference.draws import Parameters, create_discriminant
 from bayesgauss.inference.scoring import DrawScorer, Scores
 from bayesgauss.inference.shapes import Sites
@@ -62,5 +62,5 @@ def sample_predictive(parameters: Parameters, labels: Int[np.ndarray, " N"], see
         return {name: values.reshape(size, len(labels), -1) for name, values in replicas.items()}
 
     width = parameters.mean.shape[2] + (0 if categorical is None else int(categorical.sizes.sum()))
-    block_size = get_block_size((len(labels) + parameters.mean[0].size) * width)
-    return compute_in_blocks(sample_block, draw_count, block_size)
+    elements_per_draw = (len(labels) + parameters.mean[0].size) * width
+    return compute_in_blocks(sample_block, draw_count, elements_per_draw)

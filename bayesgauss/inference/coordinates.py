@@ -8,26 +8,24 @@ only costs time. Every transform accepts leading batch axes.
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
+
+# Before `from numpyro.distributions`: ArviZ loads NumPyro lazily, and that would load it twice.
 from numpyro import distributions as dist
 from numpyro.distributions import biject_to, constraints, transforms
 
-from bayesgauss.backend import Array
+from bayesgauss.backend import Array, get_backend
+from bayesgauss.core.structure import ClassVectors, Matrices, get_diagonal, invert_factors
 from bayesgauss.inference.niw import ConditionalNormal, InverseWishart
-from bayesgauss.inference.simplex import Sizes, get_segment_indices
-from bayesgauss.inference.whiteners import (
-    ClassVectors,
-    Stack,
-    get_diagonal,
-    invert_whitener,
-    multiply_stacks,
-)
+from bayesgauss.inference.simplex import Simplex, Sizes, get_segment_indices, normalize_segments
 
+type PriorFactor = InverseWishart | ConditionalNormal | Simplex
 type Unconstrained = Float[Array, "*batch size"]
 
 
@@ -45,16 +43,17 @@ class WhitenerTransform(transforms.Transform):
             return constraints.independent(constraints.lower_cholesky, 1)
         return constraints.independent(constraints.positive, 2)
 
-    def __call__(self, x: Unconstrained) -> Stack:
+    def __call__(self, x: Unconstrained) -> Matrices:
         df, batch_shape = self.wishart.bartlett_df, x.shape[:-1]
         diagonal = x[..., : df.size].reshape(*batch_shape, *df.shape)
         lower = x[..., df.size :].reshape(*batch_shape, len(df), self.wishart.lower_counts.sum())
         diagonal = jnp.sqrt(df) * jnp.exp(diagonal / jnp.sqrt(2 * df))
         return self.wishart.compose_whitener(diagonal, lower)
 
-    def _inverse(self, y: Stack) -> Unconstrained:
+    def _inverse(self, y: Matrices) -> Unconstrained:
         df, dense = self.wishart.bartlett_df, self.wishart.dense
-        bartlett = multiply_stacks(y, invert_whitener(self.wishart.scale_whitener, dense), dense)
+        factor = invert_factors(self.wishart.scale_whitener, dense)
+        bartlett = get_backend(y, factor).matmul(y, factor) if dense else y * factor
         parts = [jnp.log(get_diagonal(bartlett, dense) / jnp.sqrt(df)) * jnp.sqrt(2 * df)]
         if dense:
             parts.append(jnp.asarray(bartlett)[..., *np.tril_indices(y.shape[-1], -1)])
@@ -62,7 +61,7 @@ class WhitenerTransform(transforms.Transform):
         return jnp.concatenate(flat, axis=-1)
 
     def log_abs_det_jacobian(
-        self, x: Unconstrained, y: Stack, intermediates: object = None
+        self, x: Unconstrained, y: Matrices, intermediates: object = None
     ) -> Float[Array, "*batch"]:
         wishart = self.wishart
         # Diagonal element j of scale_whitener multiplies column j of the Bartlett factor.
@@ -191,16 +190,16 @@ biject_to.register(_Codomain, lambda codomain: codomain.transform)
 
 
 class Preconditioned(dist.Distribution):
-    """The distribution ``base``, which samplers explore through ``transform``."""
+    """One factor of the prior, as a single event, which samplers explore through ``transform``."""
 
-    pytree_data_fields = ("base", "transform")
+    pytree_data_fields = ("prior", "transform")
     pytree_aux_fields = ("proper",)
 
     def __init__(
-        self, base: dist.Distribution, transform: transforms.Transform, proper: bool = True
+        self, prior: PriorFactor, transform: transforms.Transform, proper: bool = True
     ) -> None:
-        self.base, self.transform, self.proper = base, transform, proper
-        super().__init__(base.batch_shape, base.event_shape, validate_args=False)
+        self.prior, self.transform, self.proper = prior, transform, proper
+        super().__init__(event_shape=prior.shape, validate_args=False)
 
     @property
     def support(self) -> constraints.Constraint:  # type: ignore[override]
@@ -209,7 +208,16 @@ class Preconditioned(dist.Distribution):
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
         if not self.proper:  # NumPyro's initialisation strategies then use init_to_uniform
             raise NotImplementedError("An improper prior cannot be sampled. Use a proper NIW.")
-        return jnp.asarray(self.base.sample(key, sample_shape))
+        assert key is not None
+        prior, shape = self.prior, sample_shape + self.event_shape
+        if isinstance(prior, Simplex):
+            return normalize_segments(jax.random.exponential(key, shape), prior.sizes)
+        if isinstance(prior, ConditionalNormal):
+            return prior.transform_noise(jax.random.normal(key, shape))
+        diagonal_key, lower_key = jax.random.split(key)
+        sample_chi_square = partial(jax.random.chisquare, diagonal_key)
+        sample_normal = partial(jax.random.normal, lower_key)
+        return prior.sample_whitener(sample_shape, sample_chi_square, sample_normal)
 
     def log_prob(self, value: ArrayLike, intermediates: object = None) -> Float[Array, "*batch"]:
-        return jnp.asarray(self.base.log_prob(value))
+        return self.prior.compute_log_density(jnp.asarray(value))

@@ -23,14 +23,13 @@ from bayesgauss.core.conjugate import NIW, Posterior
 from bayesgauss.core.features import FeatureMap, find_levels, map_features
 from bayesgauss.core.shrinkage import Shrinkage, compute_prior_target
 from bayesgauss.core.statistics import ClassStatistics, compute_pooled_moments
-from bayesgauss.core.structure import Matrices, Structured
+from bayesgauss.core.structure import Matrices, Structured, get_diagonal
 from bayesgauss.data.rows import LabeledRows, select_rows
 from bayesgauss.data.schema import Schema
 from bayesgauss.fitting.result import FitResult, get_fit_result
 from bayesgauss.fitting.summaries.accumulate import accumulate_statistics, count_levels
 from bayesgauss.inference.robust import fit_robust_model
-from bayesgauss.inference.simplex import Sizes, get_segment_indices
-from bayesgauss.inference.whiteners import get_diagonal
+from bayesgauss.inference.simplex import Simplex, Sizes, get_segment_indices
 from bayesgauss.model.member import Member
 
 MODEL_NAMES = ("conjugate", "hierarchical", "student_t")
@@ -38,7 +37,7 @@ _LATENT_SUBJECTS = {
     "component": "A mixture of components",
     "tail": "A fit with a finite tail_df",
     "label": "A fit with unlabelled rows",
-    "missing": "A fit with missing values",
+    "missing": "A fit with missing values, or with isolated ones that it did not keep,",
 }
 
 
@@ -65,13 +64,6 @@ class Source:
     features: FeatureMap | None
     rows: LabeledRows | None  # those of positive weight
     row_index: Shaped[np.ndarray, " N"] | None
-
-
-class Simplex(NamedTuple):
-    """A site of probability vectors: the weight of rows behind each element, and the segments."""
-
-    count: Float[Array, "... L"]
-    sizes: Sizes
 
 
 @pytree
@@ -201,7 +193,7 @@ class _Units(NamedTuple):
 
 def _compute_units(model: Member) -> _Units:
     posterior, in_use = model.posterior, np.asarray(model.statistics.active)
-    variance = get_diagonal(posterior.scale, posterior.structure.dense).sum(0)
+    variance = get_diagonal(posterior.scale).sum(0)
     center = compute_pooled_moments(model.statistics).mean
     return _Units(in_use, center[in_use], np.sqrt(variance[in_use] / posterior.df.sum()))
 

@@ -13,9 +13,8 @@ from jaxtyping import Bool, Float, Int
 from bayesgauss.backend import map_leaves, pytree, static
 from bayesgauss.core.discriminant import Discriminant
 from bayesgauss.core.features import FeatureMap
-from bayesgauss.core.structure import Structured
+from bayesgauss.core.structure import Structured, invert_factors
 from bayesgauss.inference.export import SAMPLE_DIMS
-from bayesgauss.inference.whiteners import compute_whitener
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,7 +95,7 @@ def _read_layout(draws: xr.Dataset, constants: xr.Dataset) -> Layout:
 
 
 def read_parameters(draws: xr.Dataset, constants: xr.Dataset) -> Parameters:
-    """Stack the chains of a posterior or prior group, without copying where possible."""
+    """Matrices the chains of a posterior or prior group, without copying where possible."""
     layout = _read_layout(draws, constants)
     sizes = {dim: draws.sizes[dim] for dim in get_sample_dims(draws)}
 
@@ -134,7 +133,8 @@ def create_discriminant(draw: Parameters) -> Discriminant:
     """
     class_count, (component_count, feature_count) = draw.probability.shape[-1], draw.mean.shape[-2:]
     draw_count, dense = draw.probability.size // class_count, draw.structure.dense
-    whitener, covariance_type = compute_whitener(draw.matrix, dense), draw.covariance_type
+    whitener = invert_factors(draw.matrix, dense, factorize=True)
+    covariance_type = draw.covariance_type
     if draw.structure.shared and draw_count > 1:
         whitener, covariance_type = whitener.repeat(component_count, axis=1), "full"
     classes, weight = draw.layout.component_class, draw.component_weight

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bayesgauss.core.conjugate import Posterior
-from bayesgauss.inference.blocks import compute_in_blocks, get_block_size
+from bayesgauss.inference.blocks import compute_in_blocks
 from bayesgauss.inference.data import ModelData
 from bayesgauss.inference.niw import InverseWishart, create_inverse_wishart
 from bayesgauss.inference.priors import (
@@ -37,10 +37,10 @@ def _sample_sites(
     """
     sites: dict = {}
     samplers = rng.chisquare, rng.standard_normal
-    for name, (count, sizes) in data.simplexes.items():
-        concentration = 1 + count * (niw is not data.prior)
-        weight = rng.standard_gamma(concentration, (size, *count.shape))
-        sites[name] = normalize_segments(weight, sizes)
+    for name, simplex in data.simplexes.items():
+        concentration = 1 + simplex.count * (niw is not data.prior)
+        weight = rng.standard_gamma(concentration, (size, *simplex.shape))
+        sites[name] = normalize_segments(weight, simplex.sizes)
     if data.model == "student_t":
         sites["tail_df"] = rng.gamma(TAIL_DF_SHAPE, 1 / TAIL_DF_RATE, size)
     if data.model == "hierarchical":
@@ -65,7 +65,7 @@ def _sample_in_blocks[Key](
         rng = np.random.default_rng([seed, block.start])
         return convert(_sample_sites(data, niw, wishart, block.stop - block.start, rng), data)
 
-    return compute_in_blocks(sample_block, draw_count, get_block_size(data.elements_per_draw))
+    return compute_in_blocks(sample_block, draw_count, data.elements_per_draw)
 
 
 def sample_prior(data: ModelData, draw_count: int, seed: int) -> Sites:

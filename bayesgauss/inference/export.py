@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesgauss.backend import Array, is_jax_array
+from bayesgauss.data.schema import Schema
 from bayesgauss.inference.data import ModelData, Source
 from bayesgauss.inference.shapes import Sites
 
@@ -23,11 +24,17 @@ _STAT_NAMES = {
 }
 
 
-def get_group(result: object, name: str) -> xr.Dataset | None:
-    """Return the group ``name`` of ``result``, or None unless it is a DataTree with that group."""
-    if isinstance(result, xr.DataTree) and name in result.children:
-        return result.children[name].to_dataset()
-    return None
+def read_posterior_groups(posterior: object) -> tuple[xr.Dataset, xr.Dataset]:
+    """Return the ``posterior`` and ``constant_data`` groups of an exported DataTree."""
+    groups = posterior.children if isinstance(posterior, xr.DataTree) else {}
+    if "posterior" not in groups or "in_use" not in groups.get("constant_data", ()):
+        owner = " on its best_estimator_" * hasattr(type(posterior), "best_estimator_")
+        raise ValueError(
+            f"Cannot take posterior draws from this {type(posterior).__name__}. Pass the whole "
+            f"result of sample_posterior{owner}, or of bayesgauss.inference.to_arviz for a NumPyro "
+            "run."
+        )
+    return groups["posterior"].to_dataset(), groups["constant_data"].to_dataset()
 
 
 def convert_sample_stats(fields: Mapping[str, Array]) -> Sites:
@@ -58,8 +65,8 @@ def encode_level(level: Hashable) -> str:
     return json.dumps(level if isinstance(level, str | int | float) else [str(level)])
 
 
-def _get_column_names(source: Source) -> np.ndarray:
-    return convert_labels(source.schema.columns or np.arange(len(source.in_use)))
+def get_column_names(schema: Schema) -> np.ndarray:
+    return convert_labels(schema.columns or np.arange(schema.feature_count))
 
 
 def _list_levels(source: Source) -> list[tuple[int, Hashable]]:
@@ -77,7 +84,7 @@ def create_group(
         for dims, values in variables.values()
         for dim, size in zip(dims, np.shape(values), strict=True)
     }
-    columns = _get_column_names(source)
+    columns = get_column_names(source.schema)
     features = columns[source.in_use]
     coords |= {
         "class": convert_labels(source.classes),
@@ -142,4 +149,7 @@ def create_constant_group(data: ModelData, fixed: Sites) -> xr.Dataset:
         variables["level_count"] = (["column"], np.array(features.level_counts))
         variables["level_value"] = (["level"], [encode_level(x) for _, x in _list_levels(source)])
     group = create_group(_label_parameters(fixed, data, ()) | variables, source)
-    return group.assign_attrs(named_columns=int(source.schema.columns is not None))
+    return group.assign_attrs(
+        named_columns=int(source.schema.columns is not None),
+        isolated_values=json.dumps(list(source.schema.isolated.items())),
+    )

@@ -29,6 +29,12 @@ from bayesgauss.core.discriminant import Discriminant
 from bayesgauss.core.features import sum_level_terms
 from bayesgauss.core.scoring import Precautions, compute_log_densities, prepare_scorer
 from bayesgauss.core.statistics import ClassStatistics
+from bayesgauss.core.structure import (
+    Matrices,
+    compute_log_determinant,
+    scale_matrices,
+    whiten_vectors,
+)
 from bayesgauss.inference.coordinates import (
     LocationTransform,
     Preconditioned,
@@ -36,12 +42,7 @@ from bayesgauss.inference.coordinates import (
     WhitenerTransform,
 )
 from bayesgauss.inference.data import ModelData, RowBlocks
-from bayesgauss.inference.distributions import (
-    LocationDistribution,
-    SimplexDistribution,
-    WhitenerDistribution,
-)
-from bayesgauss.inference.niw import InverseWishart, create_inverse_wishart
+from bayesgauss.inference.niw import InverseWishart, compute_whitened_trace, create_inverse_wishart
 from bayesgauss.inference.priors import (
     LOG_STRENGTH_MEAN,
     LOG_STRENGTH_STD,
@@ -52,13 +53,6 @@ from bayesgauss.inference.priors import (
     create_conditional_normal,
     create_hierarchical_prior,
     create_top_level_prior,
-)
-from bayesgauss.inference.whiteners import (
-    Stack,
-    compute_log_determinant,
-    compute_whitened_trace,
-    scale_stack,
-    whiten_vectors,
 )
 
 register_pytrees()
@@ -133,7 +127,7 @@ def hierarchical_model(data: ModelData) -> Discriminant:
         data,
         hyperprior,
         hyperprior.df + (fraction * row_df).sum(),
-        hyperprior.scale + scale_stack(scatter, fraction, data.structure.dense).sum(0),
+        hyperprior.scale + scale_matrices(scatter, fraction).sum(0),
     )
     _record_in_data_units(data, shared_whitener=shared_whitener)
     prior = create_hierarchical_prior(data, strength, shared_whitener)
@@ -202,12 +196,12 @@ def _sample_whitener(
     data: ModelData,
     prior: InverseWishart,
     approximate_df: Float[Array, " C"],
-    approximate_scale: Stack,
+    approximate_scale: Matrices,
 ) -> Array:
     """Sample from ``prior``, in the coordinates of an approximate inverse-Wishart posterior."""
     approximation = create_inverse_wishart(approximate_df, approximate_scale, data.structure)
     transform = WhitenerTransform(approximation)
-    return _sample_site(name, Preconditioned(WhitenerDistribution(prior), transform, data.proper))
+    return _sample_site(name, Preconditioned(prior, transform, data.proper))
 
 
 def _sample_conjugate_whitener(data: ModelData) -> Array:
@@ -220,12 +214,9 @@ def _sample_classes(
 ) -> Discriminant:
     """Sample the probabilities and the means, and add the log-likelihood of the rows."""
     probabilities: dict[str, Array] = {"class_probability": data.class_prior}
-    for name, (count, sizes) in data.simplexes.items():
-        base, transform = (
-            SimplexDistribution(count.shape, sizes),
-            SimplexTransform(1 + count, sizes),
-        )
-        probabilities[name] = _sample_site(name, Preconditioned(base, transform))
+    for name, simplex in data.simplexes.items():
+        transform = SimplexTransform(1 + simplex.count, simplex.sizes)
+        probabilities[name] = _sample_site(name, Preconditioned(simplex, transform))
     logs = {name: jnp.log(value) for name, value in probabilities.items()}
     if data.class_prior is None:
         numpyro.factor("labels", (data.count * logs["class_probability"]).sum())
@@ -233,7 +224,7 @@ def _sample_classes(
         numpyro.factor("levels", (data.level_count * logs["level_probability"]).sum())
 
     site = Preconditioned(
-        LocationDistribution(create_conditional_normal(data.prior, whitener)),
+        create_conditional_normal(data.prior, whitener),
         LocationTransform(create_conditional_normal(data.approximation, whitener)),
         data.proper,
     )
@@ -266,11 +257,10 @@ def _compute_statistics_log_likelihood(
     draw: Discriminant, statistics: ClassStatistics
 ) -> Float[Array, ""]:
     """Return the Gaussian log-likelihood of complete rows, from their sufficient statistics."""
-    feature_count, dense = draw.mean.shape[1], draw.structure.dense
-    residual = whiten_vectors(draw.whitener, statistics.mean - draw.mean, dense)
-    log_determinant = compute_log_determinant(draw.whitener, feature_count, dense)
-    log_density = log_determinant - (jnp.square(residual) + math.log(2 * math.pi)).sum(1) / 2
-    trace = compute_whitened_trace(draw.whitener, statistics.scatter, dense)
+    residual = whiten_vectors(draw.whitener, statistics.mean - draw.mean)
+    squares = (jnp.square(residual) + math.log(2 * math.pi)).sum(1)
+    log_density = -(compute_log_determinant(draw.whitener) + squares) / 2
+    trace = compute_whitened_trace(draw.whitener, statistics.scatter, draw.structure.dense)
     return (statistics.count * log_density).sum() - trace / 2
 
 

@@ -11,22 +11,55 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
-from bayesgauss.backend import Array, get_backend, pytree, static
+from bayesgauss.backend import NUMPY, Array, get_backend, pytree, static
 from bayesgauss.core.density import compute_log_gamma_ratio
-from bayesgauss.core.structure import Structure
-from bayesgauss.inference.whiteners import (
+from bayesgauss.core.structure import (
     ClassVectors,
-    Stack,
+    Matrices,
+    Structure,
     compute_log_determinant,
-    compute_whitened_trace,
-    compute_whitener,
     get_diagonal,
-    multiply_stacks,
-    unwhiten_vectors,
+    invert_factors,
     whiten_vectors,
 )
 
 _LOG_TWO_PI = math.log(2 * math.pi)
+
+
+def compute_whitened_trace(
+    whitener: Matrices, matrices: Matrices, dense: bool
+) -> Float[Array, "*batch"]:
+    """Return tr(W M Wᵀ), summed over the stack."""
+    xp = get_backend(whitener, matrices)
+    if not dense:
+        return (whitener * matrices * whitener).sum((-2, -1))
+    return xp.einsum("...cij,...cij->...", xp.matmul(whitener, matrices), whitener)
+
+
+def compute_covariance(whitener: Matrices, dense: bool) -> Matrices:
+    factor = invert_factors(whitener, dense)
+    return get_backend(factor).matmul(factor, factor.mT) if dense else factor * factor
+
+
+def _unwhiten_vectors(whitener: Matrices, vectors: ClassVectors, dense: bool) -> ClassVectors:
+    """Return W⁻¹ v for each class. A JAX ``whitener`` has no batch axes."""
+    if not dense:
+        return vectors / whitener
+    if get_backend(whitener, vectors) is NUMPY:
+        solution = np.empty(vectors.shape)
+        for i in range(vectors.shape[-1]):
+            known = np.einsum("...j,...j->...", whitener[..., i, :i], solution[..., :i])
+            solution[..., i] = (vectors[..., i] - known) / whitener[..., i, i]
+        return solution
+    import jax
+
+    # One matrix at a time: two concurrent batched solves can deadlock on a CPU.
+    columns = vectors.reshape(-1, len(whitener), vectors.shape[-1]).transpose(1, 2, 0)
+    solution = jax.lax.map(
+        lambda pair: jax.scipy.linalg.solve_triangular(pair[0], pair[1], lower=True),
+        (whitener, columns),
+    )
+    return solution.transpose(2, 0, 1).reshape(vectors.shape)
 
 
 @pytree
@@ -38,8 +71,8 @@ class InverseWishart:
     """
 
     df: Float[Array, "*batch C"]
-    scale: Stack
-    scale_whitener: Stack  # unused if the distribution is improper
+    scale: Matrices
+    scale_whitener: Matrices  # unused if the distribution is improper
     dense: bool = static()
     proper: bool = static()
 
@@ -60,7 +93,7 @@ class InverseWishart:
 
     def compose_whitener(
         self, diagonal: Float[Array, "*batch C D"], lower: Float[Array, "*batch C L"]
-    ) -> Stack:
+    ) -> Matrices:
         """Return the whiteners whose B has ``diagonal``, and ``lower`` below it in row order."""
         if not self.dense:
             return diagonal * self.scale_whitener
@@ -70,20 +103,20 @@ class InverseWishart:
         rows, columns = np.concatenate([np.diag_indices(size), np.tril_indices(size, -1)], axis=1)
         index[rows, columns] = np.arange(len(rows))
         bartlett = xp.take(elements, index, axis=-1, mode="clip")
-        return multiply_stacks(bartlett, self.scale_whitener, self.dense)
+        return get_backend(bartlett, self.scale_whitener).matmul(bartlett, self.scale_whitener)
 
     def sample_whitener(
         self,
         batch_shape: tuple[int, ...],
         sample_chi_square: Callable[[Array, tuple[int, ...]], Array],
         sample_normal: Callable[[tuple[int, ...]], Array],
-    ) -> Stack:
+    ) -> Matrices:
         """Draw whiteners, given the chi-square and standard normal samplers of an array library."""
         diagonal = sample_chi_square(self.bartlett_df, batch_shape + self.shape[:2]) ** 0.5
         lower = sample_normal((*batch_shape, self.shape[0], int(self.lower_counts.sum())))
         return self.compose_whitener(diagonal, lower)
 
-    def compute_log_density(self, whitener: Stack) -> Float[Array, "*batch"]:
+    def compute_log_density(self, whitener: Matrices) -> Float[Array, "*batch"]:
         """Return the log density of ``whitener``, unnormalised if the distribution is improper."""
         xp, df = get_backend(whitener, self.df), self.bartlett_df
         terms = (df - 1) * xp.log(get_diagonal(whitener, self.dense))
@@ -97,7 +130,7 @@ class InverseWishart:
         return terms.sum((-2, -1)) - compute_whitened_trace(whitener, self.scale, self.dense) / 2
 
     def compute_covariance_log_density(
-        self, whitener: Stack, unit: Float[Array, " D"]
+        self, whitener: Matrices, unit: Float[Array, " D"]
     ) -> Float[Array, "*batch"]:
         """Return the log density of the covariances, with feature j multiplied by ``unit[j]``."""
         xp, size = get_backend(whitener), self.shape[-1] if self.dense else 1
@@ -109,11 +142,11 @@ class InverseWishart:
 
 
 def create_inverse_wishart(
-    df: Float[Array, " C"], scale: Stack, structure: Structure, proper: bool = True
+    df: Float[Array, " C"], scale: Matrices, structure: Structure, proper: bool = True
 ) -> InverseWishart:
     """Factorise ``scale``, in which a scalar covariance may be repeated for each feature."""
     scale = scale[:, :1] if structure.form == "scalar" else scale
-    scale_whitener = compute_whitener(scale, structure.dense) if proper else scale
+    scale_whitener = invert_factors(scale, structure.dense, factorize=True) if proper else scale
     return InverseWishart(df, scale, scale_whitener, structure.dense, proper)
 
 
@@ -123,13 +156,17 @@ class ConditionalNormal:
 
     mean: ClassVectors
     kappa: Float[Array, " K"]
-    whitener: Stack
+    whitener: Matrices
     dense: bool = static()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.mean.shape
 
     def transform_noise(self, noise: ClassVectors) -> ClassVectors:
         """Map standard normal ``noise`` to this distribution."""
         scaled = noise / self.kappa[:, None] ** 0.5
-        return self.mean + unwhiten_vectors(self.whitener, scaled, self.dense)
+        return self.mean + _unwhiten_vectors(self.whitener, scaled, self.dense)
 
     def compute_noise(self, location: ClassVectors) -> ClassVectors:
         """Invert ``transform_noise``."""
@@ -140,8 +177,9 @@ class ConditionalNormal:
         """Return the log-determinant of ``compute_noise``, without the factor of a zero kappa."""
         xp, feature_count = get_backend(self.whitener, self.kappa), self.mean.shape[-1]
         log_kappa = xp.log(xp.where(self.kappa > 0, self.kappa, 1))
-        log_determinant = compute_log_determinant(self.whitener, feature_count, self.dense)
-        return (feature_count / 2 * log_kappa + log_determinant).sum(-1)
+        repeat_count = feature_count // max(1, self.whitener.shape[-1])  # of a scalar covariance
+        log_determinant = repeat_count * compute_log_determinant(self.whitener, self.dense)
+        return (feature_count * log_kappa - log_determinant).sum(-1) / 2
 
     def compute_log_density(self, location: ClassVectors) -> Float[Array, "*batch"]:
         """Return the log density of ``location``, unnormalised if kappa is zero."""

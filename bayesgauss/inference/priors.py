@@ -12,11 +12,15 @@ from scipy import stats
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.core.conjugate import Posterior
 from bayesgauss.core.shrinkage import compute_prior_df
+from bayesgauss.core.structure import Matrices, scale_matrices
 from bayesgauss.inference.data import ModelData
-from bayesgauss.inference.niw import ConditionalNormal, InverseWishart, create_inverse_wishart
+from bayesgauss.inference.niw import (
+    ConditionalNormal,
+    InverseWishart,
+    compute_covariance,
+    create_inverse_wishart,
+)
 from bayesgauss.inference.shapes import Draws, Sites
-from bayesgauss.inference.simplex import compute_uniform_log_density
-from bayesgauss.inference.whiteners import Stack, compute_covariance, scale_stack
 
 LOG_STRENGTH_MEAN, LOG_STRENGTH_STD = 3.0, 2.0  # 95% of strength is between 0.4 and 1,000
 TAIL_DF_SHAPE, TAIL_DF_RATE = 2.0, 0.1  # of a gamma distribution
@@ -40,15 +44,15 @@ def compute_hierarchical_df(
 
 
 def create_hierarchical_prior(
-    data: ModelData, strength: Float[Array, "*batch"], shared_whitener: Stack
+    data: ModelData, strength: Float[Array, "*batch"], shared_whitener: Matrices
 ) -> InverseWishart:
     """Return InverseWishart(ν, νT) for each covariance, given the whitener of T."""
     df, dense = compute_hierarchical_df(data, strength), data.structure.dense
-    scale = scale_stack(compute_covariance(shared_whitener, dense), df, dense)
-    return InverseWishart(df, scale, scale_stack(shared_whitener, df**-0.5, dense), dense, True)
+    scale = scale_matrices(compute_covariance(shared_whitener, dense), df)
+    return InverseWishart(df, scale, scale_matrices(shared_whitener, df**-0.5), dense, True)
 
 
-def create_conditional_normal(niw: Posterior, whitener: Stack) -> ConditionalNormal:
+def create_conditional_normal(niw: Posterior, whitener: Matrices) -> ConditionalNormal:
     return ConditionalNormal(niw.mean, niw.kappa, whitener, niw.structure.dense)
 
 
@@ -71,8 +75,8 @@ def compute_log_prior(sites: Sites, data: ModelData) -> Sites:
     """Return the (S,) log prior density of each exported variable, conditional on its parents."""
     log_prior: dict = {}
     wishart = create_top_level_prior(data)
-    for name, (count, sizes) in data.simplexes.items():
-        log_prior[name] = np.full(len(sites[name]), compute_uniform_log_density(count.shape, sizes))
+    for name, simplex in data.simplexes.items():
+        log_prior[name] = simplex.compute_log_density(sites[name])
     if not len(data.unit):
         return log_prior
     if data.model == "student_t":

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy.optimize import linear_sum_assignment
 
+from bayesgauss.core.structure import compute_log_determinant, scale_matrices
 from bayesgauss.inference.data import ModelData
 from bayesgauss.inference.shapes import Sites
-from bayesgauss.inference.whiteners import compute_log_determinant, scale_stack
 
 _COMPONENT_SITES = ("component_weight", "location", "whitener")
 
@@ -19,10 +19,10 @@ def _compute_matching_costs(
     """Return each fitted component's expected negative log-likelihood under each drawn one."""
     weight, location, whitener = (sites[name][:, components] for name in _COMPONENT_SITES)
     fit = data.approximation
-    covariance = scale_stack(fit.scale, 1 / np.maximum(fit.df, 1), dense=True)[components]
+    covariance = scale_matrices(fit.scale, 1 / np.maximum(fit.df, 1))[components]
     residual = (fit.mean[components] - location[:, :, None]) @ whitener.mT  # (S, drawn, fitted, D)
     trace = np.einsum("fij,sdij->sdf", covariance, whitener.mT @ whitener, optimize=True)
-    log_scale = np.log(weight) + compute_log_determinant(whitener, location.shape[-1], dense=True)
+    log_scale = np.log(weight) - compute_log_determinant(whitener, dense=True) / 2
     costs = (np.square(residual).sum(3) + trace) / 2 - log_scale[:, :, None]
     return np.nan_to_num((1 + fit.count[components, None]) * costs.mT)
 

@@ -16,7 +16,7 @@ from bayesgauss.data.arguments import create_seed, validate_integer, validate_pr
 from bayesgauss.data.rows import select_rows
 from bayesgauss.execution.threads import limit_blas_threads
 from bayesgauss.fitting.result import FitResult
-from bayesgauss.inference.blocks import compute_in_blocks, get_block_size
+from bayesgauss.inference.blocks import compute_in_blocks
 from bayesgauss.inference.checks import compute_pointwise_log_likelihood, sample_predictive
 from bayesgauss.inference.data import (
     ModelData,
@@ -206,13 +206,13 @@ def _convert_samples(samples: Sites, data: ModelData, chains: int) -> Sites:
         for name in STANDARDISED_SITES
         if name in samples
     }
-    size = get_block_size(data.elements_per_draw)
 
     def convert_block(block: slice) -> Sites:
         return convert_to_data_units({name: flat[name][block].astype(float) for name in flat}, data)
 
     draw_count = len(next(iter(flat.values())))
-    return others | _split_chains(compute_in_blocks(convert_block, draw_count, size), chains)
+    converted = compute_in_blocks(convert_block, draw_count, data.elements_per_draw)
+    return others | _split_chains(converted, chains)
 
 
 def _validate_request(

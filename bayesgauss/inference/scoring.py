@@ -25,18 +25,12 @@ from bayesgauss.core.discriminant import sum_components
 from bayesgauss.core.features import find_levels, map_features
 from bayesgauss.core.marginal import condition_on_observed, index_missing
 from bayesgauss.core.scoring import center_rows, prepare_scorer
+from bayesgauss.core.structure import Matrices, get_diagonal, invert_factors, whiten_vectors
 from bayesgauss.data.rows import split_rows
 from bayesgauss.execution.executors import RowCost, map_rows
 from bayesgauss.execution.threads import limit_blas_threads
-from bayesgauss.inference.blocks import compute_in_blocks, get_block_size
+from bayesgauss.inference.blocks import compute_in_blocks
 from bayesgauss.inference.draws import Parameters, create_discriminant
-from bayesgauss.inference.whiteners import (
-    Stack,
-    compute_whitener,
-    get_diagonal,
-    invert_whitener,
-    whiten_vectors,
-)
 
 _MAX_CHUNK_ELEMENTS = 2**21
 
@@ -51,25 +45,30 @@ class _Components:
         self.draw_count, self.component_count, self.feature_count = parameters.mean.shape
         self.reference = prepare_scorer(create_discriminant(parameters.select_draws(0)))
         self.whitener = self.reference.discriminant.whitener
-        self.factor = invert_whitener(self.whitener, self.structure.dense)
+        self.factor = invert_factors(self.whitener, self.structure.dense)
+        # A scale for each feature, so that precision matrices neither overflow nor underflow.
+        self.unit = get_diagonal(self.factor)
         self.is_product = self.structure.form == "diagonal" and parameters.tail_df is not None
+        self.lower_indices = np.tril_indices(self.feature_count + 1 if self.structure.dense else 0)
         self.terms = self._map_draws(self._compute_distance_terms)
         self.log_determinant = self.terms["log_diagonal"].sum(1, keepdims=True)
 
     def _map_draws(
-        self, function: Callable[[Stack, Float[np.ndarray, "S M D"]], dict[str, np.ndarray]]
+        self, function: Callable[[Matrices, Float[np.ndarray, "S M D"]], dict[str, np.ndarray]]
     ) -> dict[str, np.ndarray]:
         """Apply ``function`` to whiteners, and to means less the reference's."""
         mean, matrix, dense = self.parameters.mean, self.parameters.matrix, self.structure.dense
         return compute_in_blocks(
-            lambda block: function(compute_whitener(matrix[block], dense), mean[block] - mean[0]),
+            lambda block: function(
+                invert_factors(matrix[block], dense, factorize=True), mean[block] - mean[0]
+            ),
             self.draw_count,
-            get_block_size(mean[0].size * (self.feature_count if dense else 1)),
+            mean[0].size * (self.feature_count if dense else 1),
             draws_last=True,
         )
 
     def _compute_distance_terms(
-        self, whitener: Stack, shift: Float[np.ndarray, "S M D"]
+        self, whitener: Matrices, shift: Float[np.ndarray, "S M D"]
     ) -> dict[str, np.ndarray]:
         dense = self.structure.dense
         offset = whiten_vectors(whitener, shift, dense)
@@ -83,7 +82,7 @@ class _Components:
         size = self.feature_count + 1
         affine = np.empty((*offset.shape, size))
         affine[..., :-1], affine[..., -1] = whitener @ self.factor, -offset
-        rows, columns = np.tril_indices(size)
+        rows, columns = self.lower_indices
         gram = (affine.mT.copy() @ affine).reshape(*offset.shape[:2], -1)
         return terms | {
             "coefficients": gram.take(rows * size + columns, 2) * (1 + (rows != columns))
@@ -93,18 +92,13 @@ class _Components:
     def precision_terms(self) -> dict[str, np.ndarray]:
         """The precision matrices P and P(μ − μ₀), with each feature in units of ``unit``."""
 
-        def compute_terms(whitener: Stack, shift: np.ndarray) -> dict[str, np.ndarray]:
+        def compute_terms(whitener: Matrices, shift: np.ndarray) -> dict[str, np.ndarray]:
             scaled = whitener * self.unit[:, None]
             offset = whiten_vectors(whitener, shift, dense=True)
             shifted = whiten_vectors(scaled.mT, offset, dense=True)
             return {"precision": scaled.mT.copy() @ scaled, "shift": shifted}
 
         return self._map_draws(compute_terms)
-
-    @cached_property
-    def unit(self) -> Float[np.ndarray, "C D"]:
-        """A scale for each feature, so that precision matrices neither overflow nor underflow."""
-        return get_diagonal(self.factor, dense=True)
 
     def prepare_group(self, missing_count: int) -> tuple[LogDensityCoefficients, RowCost]:
         """Return the density's coefficients and the cost for rows with ``missing_count``."""
@@ -152,15 +146,11 @@ class _Components:
         products = [np.square(whitened), whitened, np.broadcast_to(is_observed, whitened.shape)]
         return np.concatenate(products, axis=2) @ self.terms["coefficients"]
 
-    @cached_property
-    def _lower_indices(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.tril_indices(self.feature_count + 1)
-
     def _compute_dense_distances(
         self, residual: Float[np.ndarray, "M N D"]
     ) -> Float[np.ndarray, "M N S"]:
         whitened = np.concatenate([residual @ self.whitener.mT, np.ones_like(residual[..., :1])], 2)
-        rows, columns = self._lower_indices
+        rows, columns = self.lower_indices
         return (whitened.take(rows, 2) * whitened.take(columns, 2)) @ self.terms["coefficients"]
 
     def _compute_incomplete_distances(

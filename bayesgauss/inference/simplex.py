@@ -11,7 +11,7 @@ import math
 import numpy as np
 from jaxtyping import Float, Int
 
-from bayesgauss.backend import Array, get_backend
+from bayesgauss.backend import Array, get_backend, pytree, static
 
 type Sizes = tuple[int, ...]
 
@@ -28,6 +28,18 @@ def normalize_segments(weight: Float[Array, "*batch L"], sizes: Sizes) -> Float[
     return weight / totals[segment].T
 
 
-def compute_uniform_log_density(event_shape: tuple[int, ...], sizes: Sizes) -> float:
-    """Return the constant log density of Dirichlet(1) segments."""
-    return math.prod(event_shape[:-1]) * sum(map(math.lgamma, sizes))
+@pytree
+class Simplex:
+    """A site of probability vectors: the weight of rows behind each element, and the segments."""
+
+    count: Float[Array, "... L"]
+    sizes: Sizes = static()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.count.shape
+
+    def compute_log_density(self, value: Float[Array, "... L"]) -> Float[Array, "*batch"]:
+        """Return the log density of the prior, which is constant."""
+        log_density = math.prod(self.shape[:-1]) * sum(map(math.lgamma, self.sizes))
+        return get_backend(value).full(value.shape[: -len(self.shape)], log_density)

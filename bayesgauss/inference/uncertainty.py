@@ -21,7 +21,7 @@ from bayesgauss.data.schema import Schema
 from bayesgauss.data.tables import read_table, read_training_table
 from bayesgauss.inference.data import get_row_index
 from bayesgauss.inference.draws import get_sample_dims, read_parameters
-from bayesgauss.inference.export import convert_labels, encode_level, get_group
+from bayesgauss.inference.export import convert_labels, encode_level, read_posterior_groups
 from bayesgauss.inference.memory import validate_memory
 from bayesgauss.inference.scoring import DrawScorer, flatten_scores
 
@@ -139,14 +139,7 @@ def joint_log_proba(
 def _prepare_inputs(
     posterior: xr.DataTree, X: ArrayLike
 ) -> tuple[xr.Dataset, DrawScorer, Float[np.ndarray, "N columns"]]:
-    draws, constants = get_group(posterior, "posterior"), get_group(posterior, "constant_data")
-    if draws is None or constants is None or "in_use" not in constants:
-        owner = " on its best_estimator_" * hasattr(type(posterior), "best_estimator_")
-        raise ValueError(
-            f"Cannot take posterior draws from this {type(posterior).__name__}. Pass the whole "
-            f"result of sample_posterior{owner}, or of bayesgauss.inference.to_arviz for a NumPyro "
-            "run."
-        )
+    draws, constants = read_posterior_groups(posterior)
     parameters = read_parameters(draws, constants)
     table = read_table(X, _read_schema(constants, X), _OWNER)
     table = table._replace(values=copy_to_host(table.values))
@@ -158,6 +151,7 @@ def _read_schema(constants: xr.Dataset, X: ArrayLike) -> Schema:
     """Return the fitted schema. Names and levels that were exported as text are found in ``X``."""
     exported = constants["column"].values.tolist()
     schema = Schema(len(exported), tuple(exported) if constants.attrs["named_columns"] else None)
+    schema = schema.add_isolated(dict(json.loads(constants.attrs.get("isolated_values", "[]"))))
     frame = X if isinstance(X, pd.DataFrame) else nw.from_native(X, pass_through=True)  # type: ignore[call-overload]
     is_frame = isinstance(frame, pd.DataFrame | nw.DataFrame)
     if is_frame and schema.columns and convert_labels(list(frame.columns)).tolist() == exported:

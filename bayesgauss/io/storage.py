@@ -31,7 +31,6 @@ _CLASSIFIERS: dict[str, type[BaseClassifier]] = {
     "BayesianMixtureClassifier": BayesianMixtureClassifier,
     "AutoGaussianClassifier": AutoGaussianClassifier,
 }
-_CLASSIFIER_NAMES = {estimator_class: name for name, estimator_class in _CLASSIFIERS.items()}
 
 
 def save(classifier: BaseClassifier, path: str | os.PathLike[str]) -> None:
@@ -59,14 +58,14 @@ def save(classifier: BaseClassifier, path: str | os.PathLike[str]) -> None:
     ...     path.exists()
     True
     """
-    if type(classifier) not in _CLASSIFIER_NAMES:
+    if type(classifier) not in _CLASSIFIERS.values():
         raise ValueError(
             f"Cannot save a {type(classifier).__name__}. Call save(classifier, path) with a fitted "
             f"{' or '.join(_CLASSIFIERS)}."
         )
     result, parameters = get_fit_result(classifier).without_rows, classifier.get_params(deep=False)
     content = {
-        "classifier": _CLASSIFIER_NAMES[type(classifier)],
+        "classifier": type(classifier).__name__,
         "parameters": {name: _simplify_parameter(value) for name, value in parameters.items()},
         "result": dataclasses.replace(result, model=_attach_derived_priors(result.model)),
     }

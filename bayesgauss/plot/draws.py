@@ -16,17 +16,11 @@ def marginalize_draws(plane: Plane, posterior: Any, max_count: int) -> list[AnyD
     """Return the classifiers of up to ``max_count`` evenly spaced draws, on ``plane.pair``."""
     # These load xarray, which the other plots do not need.
     from bayesgauss.inference.draws import create_discriminant, read_parameters
-    from bayesgauss.inference.export import convert_labels, get_group
+    from bayesgauss.inference.export import convert_labels, get_column_names, read_posterior_groups
 
     validate_integer("draws", max_count, 1)
-    draws, constants = get_group(posterior, "posterior"), get_group(posterior, "constant_data")
-    if draws is None or constants is None or "in_use" not in constants:
-        raise ValueError(
-            f"posterior is a {type(posterior).__name__} without draws. Pass the whole result of "
-            "sample_posterior."
-        )
-    schema, in_use = plane.result.schema, plane.result.summary.statistics.active
-    columns = convert_labels(schema.columns or np.arange(schema.feature_count))
+    draws, constants = read_posterior_groups(posterior)
+    in_use, columns = plane.result.summary.statistics.active, get_column_names(plane.result.schema)
     for dim, names in (("class", convert_labels(plane.classes)), ("feature", columns[in_use])):
         if dim not in draws.coords or draws[dim].values.tolist() != names.tolist():
             raise ValueError(

@@ -1,7 +1,7 @@
 """A discriminant of two columns that scores as the whole one does with NaN in the others.
 
 The core marginalises each row with a factorisation of the size of its missing features. All grid
-points lack the same ones, so the core does that once here, for a basis of the observed features.
+points lack the same ones, so they share one submatrix of each scale matrix.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from jaxtyping import Float, Int
 from bayesgauss.backend import map_leaves
 from bayesgauss.core.discriminant import Discriminant, StackedDiscriminant, get_members
 from bayesgauss.core.features import FeatureMap
-from bayesgauss.core.marginal import marginalize
 from bayesgauss.core.scoring import (
     OUTPUTS,
     Precautions,
@@ -22,7 +21,7 @@ from bayesgauss.core.scoring import (
     interpolate_temperature,
     prepare_any_scorer,
 )
-from bayesgauss.core.structure import Matrices, compute_whitener, restrict_features
+from bayesgauss.core.structure import Matrices, compute_whitener, invert_factors, restrict_features
 from bayesgauss.data.rows import split_rows
 
 type AnyDiscriminant = Discriminant | StackedDiscriminant
@@ -31,19 +30,14 @@ type AnyDiscriminant = Discriminant | StackedDiscriminant
 def _compute_marginal_whitener(discriminant: Discriminant, kept: Int[np.ndarray, "P"]) -> Matrices:
     if not discriminant.structure.dense:
         return discriminant.whitener[:, kept]
-    active, feature_count = discriminant.active[kept], discriminant.mean.shape[1]
-    basis = np.full((len(kept), feature_count), np.nan)
-    basis[:, kept] = np.eye(len(kept))
-    origin = np.zeros_like(discriminant.mean[: 1 if discriminant.structure.shared else None])
-    # The precision matrix holds the Mahalanobis inner products of the basis vectors.
-    precision = np.zeros((len(origin), len(kept), len(kept)))
-    missing_count = max(1, feature_count - len(kept))
-    pairs = np.argwhere(np.triu(np.outer(active, active)))
-    for block in split_rows(len(pairs), missing_count**2):
-        i, j = pairs[block].T
-        products = marginalize(discriminant, origin, basis[i], missing_count, basis[j]).products
-        precision[:, i, j] = precision[:, j, i] = products[-1, :, 0]
-    return compute_whitener(np.linalg.inv(restrict_features(precision, active)), active)
+    whitener = restrict_features(discriminant.whitener, discriminant.active)
+    factor = invert_factors(whitener, dense=True)[:, kept]
+    scale = factor @ factor.mT
+    if (correction := discriminant.correction) is not None:
+        # With orthogonal rows of squared norm s, (I − UᵀU)⁻¹ is I + Uᵀ diag(1 / (1 − s)) U.
+        projected = correction @ factor.mT
+        scale = scale + projected.mT @ (projected / (1 - np.square(correction).sum(2))[..., None])
+    return compute_whitener(scale, discriminant.active[kept])
 
 
 def select_feature_map(features: FeatureMap, columns: list[int]) -> FeatureMap:

@@ -164,3 +164,12 @@ def test_isolated_value_matches_in_either_precision(dtypes):
         model = bg.GaussianClassifier().fit(X.astype(dtypes[0]), y)
     expected = model.predict_proba(np.where(X < -999, np.nan, X))
     assert_same(model.predict_proba(X.astype(dtypes[1])), expected, 1e-5)
+
+
+def test_uncertainty_takes_an_isolated_value_as_missing():
+    X, y = gaussian_data()
+    X[5, 1] = -99_999
+    with expect_warning("row 5,"):
+        model = bg.BayesianGaussianClassifier().partial_fit(X, y)
+    posterior = model.sample_posterior(draws=500, chains=2, random_state=0)
+    assert_same(bg.uncertainty(posterior, X[5:6])["probability"], model.predict_proba(X[5:6]), 0.02)

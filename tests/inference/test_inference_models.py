@@ -14,8 +14,7 @@ from scipy import stats
 
 import bayesgauss as bg
 from bayesgauss.core.structure import STRUCTURES
-from bayesgauss.inference.coordinates import WhitenerTransform
-from bayesgauss.inference.distributions import WhitenerDistribution
+from bayesgauss.inference.coordinates import Preconditioned, WhitenerTransform
 from bayesgauss.inference.models import MODELS
 from bayesgauss.inference.niw import create_inverse_wishart
 
@@ -40,7 +39,7 @@ def test_the_whitener_density_is_scipys_inverse_wishart():
     def evaluate(x):
         transform = WhitenerTransform(create_wishart(9.0, 3 * scale))
         whitener = transform(x)
-        density = WhitenerDistribution(create_wishart(5.5, scale)).log_prob(whitener)
+        density = Preconditioned(create_wishart(5.5, scale), transform).log_prob(whitener)
         density += transform.log_abs_det_jacobian(x, whitener)
         return (
             density,
