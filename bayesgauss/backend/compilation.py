@@ -110,7 +110,7 @@ def copy_to_device(tree: Any) -> Any:
 
     with enable_float64():
         leaves, structure = jax.tree.flatten(tree)
-        return structure.unflatten(_copy_leaves_to_device(leaves))
+        return jax.tree.unflatten(structure, _copy_leaves_to_device(leaves))
 
 
 def copy_to_host(tree: Any) -> Any:
@@ -133,7 +133,7 @@ def run_on_device(kernel: Kernel, *arguments: Any) -> Any:
                 return _run_on_explicit_mesh(kernel, arguments, leaf.sharding.mesh)
         leaves = _copy_leaves_to_device(leaves)
         signature = structure, tuple(leaf.aval for leaf in leaves)
-        return compile_kernel(kernel, signature)(*structure.unflatten(leaves))
+        return compile_kernel(kernel, signature)(*jax.tree.unflatten(structure, leaves))
 
 
 def _run_on_explicit_mesh(kernel: Kernel, arguments: tuple, explicit: Any) -> Any:

@@ -178,7 +178,7 @@ class JaxBackend:
         class_count, feature_count = offset.shape
         total = jnp.zeros((), X.dtype)
         if feature_count <= _MAX_UNROLLED_FEATURES:
-            columns = _store_row_major(_materialize(X.T))  # strided loads would not vectorise
+            columns = self.transpose_rows(X)  # strided loads would not vectorise
             for i in range(feature_count):
                 whitened = sum(whitener[:, i, j, None] * columns[j] for j in range(i + 1))
                 total = total + jnp.square(whitened - offset[:, i, None])

@@ -13,6 +13,8 @@ from jaxtyping import Bool, Float, Int
 from scipy import special
 from scipy.linalg import lapack
 
+from bayesgauss.backend.blas import multiply_lower_in_place
+
 type Array = Any  # a NumPy array, a JAX array or a tracer; annotations add dtype and shape
 
 _SMALL_MATRIX_SIZE = 24  # up to here, one batched NumPy call beats LAPACK calls from Python
@@ -21,10 +23,9 @@ _MIN_BAND_ROWS = 32  # with fewer, copying the bands costs more than skipping th
 _MIN_BAND_SCORES = 2**10
 _MIN_BAND_ELEMENTS = 2**15  # whitened values that repay the calls for one band
 _MIN_BAND_SIZE = 20
-_MAX_BAND_FEATURES = 384  # with more, copying the bands costs more than stacking the classes saves
-_WIDE_BAND_SIZE = 64  # rows that fill BLAS's blocks without other classes
-_MIN_WIDE_BAND_WORK = 2**22  # multiplications that amortize the calls for each class
+_MIN_TRIANGULAR_WORK = 2**22  # multiplications that repay a call for each class
 _MIN_LOOP_ELEMENTS = 512  # NumPy is slow where its innermost loop is shorter
+_MAX_BAND_FEATURES = {4: 96, 8: 384}  # by item size; with more, BLAS's triangular product is faster
 
 
 def split_bands(feature_count: int, band_count: int) -> list[tuple[int, int]]:
@@ -154,12 +155,13 @@ class NumpyBackend:
         self, whitener: Float[Array, "K D D"], offset: Float[Array, "K D"], X: Float[Array, "N D"]
     ) -> Float[Array, "K N"]:
         """Return |Wₖx − offsetₖ|² for lower-triangular Wₖ."""
-        (class_count, feature_count), row_count = offset.shape, len(X)
-        is_wide = feature_count > min(_MAX_BAND_FEATURES, _WIDE_BAND_SIZE * class_count)
-        if not is_wide and row_count >= max(_MIN_BAND_ROWS, _MIN_BAND_SCORES / class_count):
-            return _compute_distances_in_bands(whitener, offset, X)
-        if row_count >= 8 and row_count * feature_count**2 >= _MIN_WIDE_BAND_WORK:
-            return _compute_distances_in_wide_bands(whitener, offset, X)
+        row_count, feature_count = X.shape
+        if row_count >= _MIN_BAND_ROWS and row_count * len(offset) >= _MIN_BAND_SCORES:
+            is_short = row_count < 256 and feature_count <= 256
+            if is_short or feature_count <= _MAX_BAND_FEATURES[X.itemsize]:
+                return _compute_distances_in_bands(whitener, offset, X)
+        if row_count >= 8 and row_count * feature_count**2 >= _MIN_TRIANGULAR_WORK:
+            return _compute_distances_by_class(whitener, offset, X)
         stacked = whitener.reshape(-1, feature_count)
         # A matrix product first repacks the whiteners, which takes as long as several rows do.
         whitened = np.matvec(stacked, X) if row_count <= 4 else X @ stacked.T
@@ -206,15 +208,13 @@ def _compute_distances_in_bands(whitener: Array, offset: Array, X: Array) -> Arr
     return total
 
 
-def _compute_distances_in_wide_bands(whitener: Array, offset: Array, X: Array) -> Array:
-    """Multiply by a band of rows of each whitener, without copying it."""
-    total = np.zeros((len(offset), len(X)), X.dtype)
-    for stop in range(X.shape[1], 0, -_WIDE_BAND_SIZE):
-        band = slice(max(0, stop - _WIDE_BAND_SIZE), stop)
-        for classes in _split_classes(len(offset), len(X) * _WIDE_BAND_SIZE):
-            whitened = X[:, :stop] @ whitener[classes, band, :stop].mT
-            whitened -= offset[classes, None, band]
-            total[classes] += np.vecdot(whitened, whitened)
+def _compute_distances_by_class(whitener: Array, offset: Array, X: Array) -> Array:
+    total, whitened = np.empty((len(offset), len(X)), X.dtype), np.empty(X.shape, X.dtype)
+    for index in range(len(offset)):
+        whitened[:] = X
+        multiply_lower_in_place(whitener[index], whitened)
+        whitened -= offset[index]
+        np.vecdot(whitened, whitened, out=total[index])
     return total
 
 

@@ -28,7 +28,8 @@ class PosteriorClassifier(BaseClassifier):
         ):
             raise ValueError(f"prior is {self.prior!r}. Pass 'auto' or a bayesgauss.NIW.")
         calibrate = validate_boolean("calibrate", self.calibrate)
-        return settings._replace(method="predictive", prior=self.prior, calibrate=calibrate)
+        prior: Any = self.prior
+        return settings._replace(method="predictive", prior=prior, calibrate=calibrate)
 
     def sample_posterior(
         self,

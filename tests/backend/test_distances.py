@@ -15,7 +15,7 @@ from bayesgauss.backend import NUMPY
         pytest.param(20, 9, 3, id="one matrix product"),
         pytest.param(700, 1, 2, id="one band"),
         pytest.param(900, 67, 11, id="bands of several sets of classes"),
-        pytest.param(40, 401, 2, id="wide bands"),
+        pytest.param(40, 401, 2, id="triangular products"),
     ],
 )
 def test_distances_match_the_one_row_formula(row_count, feature_count, class_count, dtype):

@@ -114,7 +114,7 @@ def find_isolated_values(
                 continue
             indices = np.flatnonzero(is_outside)
             distinct, first = np.unique(values[indices], return_index=True)
-            earlier = () if other is None else other.isolated.get(column, ())
+            earlier = () if other is None else other.isolated.get(int(column), ())
             if len({*earlier, *distinct.tolist()}) > max(len(earlier), _MAX_VALUE_COUNT):
                 continue  # so many values show that the column's range has moved
             for value, row in zip(distinct.tolist(), indices[first].tolist(), strict=True):
