@@ -145,14 +145,18 @@ def test_a_mixture_posterior_survives_netcdf(general_case, tmp_path):
 
 def test_relabeling_undoes_permutations_within_classes():
     X, y = simulate_mixture(300, 0)
-    data = bg.inference.model_data(bg.BayesianMixtureClassifier(3, max_em_steps=0).fit(X, y), X, y)
+    data = bg.inference.model_data(bg.BayesianMixtureClassifier(3).fit(X, y), X, y)
     fit, rng = data.approximation, np.random.default_rng(0)
     expected = {
         "location": fit.mean,
         "whitener": np.linalg.inv(np.linalg.cholesky(fit.scale / fit.df[:, None, None])),
         "component_weight": (1 + fit.count) / 153,
     }
-    orders = np.array([np.r_[rng.permutation(3), 3 + rng.permutation(3)] for _ in range(20)])
+    first, second = data.component_sizes
+    assert min(first, second) >= 2 and max(first, second) == 3
+    orders = np.array(
+        [np.r_[rng.permutation(first), first + rng.permutation(second)] for _ in range(20)]
+    )
     actual = relabel_components({name: value[orders] for name, value in expected.items()}, data)
     for name, value in expected.items():
         assert (actual[name] == value).all(), name
