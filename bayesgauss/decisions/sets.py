@@ -39,7 +39,7 @@ def _find_threshold(log_odds: np.ndarray, weight: np.ndarray, level: float) -> f
         return -np.inf
     if (below := (1 - level) * (count + 1) - 1 + 1e-9) >= 0:
         return float(log_odds[weight.cumsum()[:-1].searchsorted(below, "right")])
-    if round(count) < FOLD_COUNT:
+    if round(count) <= FOLD_COUNT:
         return -np.inf
     # There are enough rows but few groups. Go on past the least, by Student's quantiles.
     excess = stdtrit(count - 1, [level, count / (count + 1)]) @ [1, -1]

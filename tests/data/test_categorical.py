@@ -188,3 +188,12 @@ def test_column_without_any_known_level_warns():
     model = bg.GaussianClassifier().fit(frame, [0, 1] * 10)
     with pytest.warns(UserWarning, match="'site'.* none of its training levels.*'North'"):
         model.predict(frame.assign(site=frame["site"].str.title()))
+
+
+def test_stack_with_missing_values_and_levels_that_its_components_separate():
+    rng, labels = np.random.default_rng(0), np.arange(300) % 3
+    rows = np.c_[labels % 2, rng.integers(2, size=300), rng.normal(labels, 1, (2, 300)).T]
+    rows[:2, 2:] = np.nan
+    model = bg.AutoGaussianClassifier(categorical_features=[0, 1]).fit(rows, labels)
+    assert all(member.is_finite for member in model.fit_result_.model.members)
+    assert np.mean(model.loo_proba(rows, labels).argmax(1) == labels) > 0.85

@@ -80,6 +80,7 @@ def test_self_reported_scores_are_at_chance_on_noise(classifier, shape):
         model = classifier().fit(X, y)
         records.append(
             {
+                "chance": 1 - np.bincount(y).max() / len(y),  # what the class priors alone report
                 "summary": model.summary().model.loc["held_out_error", "value"],
                 "loo": np.mean(model.loo_proba(X, y).argmax(1) != y),
                 "loss": log_loss(y_new, model.predict_proba(X_new)),
@@ -87,7 +88,7 @@ def test_self_reported_scores_are_at_chance_on_noise(classifier, shape):
             }
         )
     mean, error = pd.DataFrame(records).mean(), np.sqrt(2 / 9 / (4 * shape[0]))
-    assert min(mean["summary"], mean["loo"]) > 2 / 3 - 3 * error
+    assert min(mean["summary"], mean["loo"]) > mean["chance"] - 2 * error
     assert mean["loss"] < np.log(3) + 0.03
     assert mean["coverage"] == pytest.approx(0.9, abs=0.04)
 
@@ -164,7 +165,7 @@ def test_temperature_suits_the_number_of_observed_features(observed_count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("subject_count", [5, 6, 10, 30])
+@pytest.mark.parametrize("subject_count", [6, 10, 30])
 def test_sets_cover_new_subjects(subject_count):
     X_new, y_new, _ = simulate_subjects(500, 1, 99)
     training = (simulate_subjects(subject_count, 20, seed) for seed in range(30))
@@ -172,8 +173,9 @@ def test_sets_cover_new_subjects(subject_count):
     assert 0.86 < np.mean([compute_coverage(model, X_new, y_new) for model in models]) < 0.96
 
 
-def test_four_subjects_are_too_few_to_exclude_a_class():
-    X, y, groups = simulate_subjects(4, 20, 0)
+@pytest.mark.parametrize("subject_count", [4, 5])
+def test_five_subjects_are_too_few_to_exclude_a_class(subject_count):
+    X, y, groups = simulate_subjects(subject_count, 20, 0)
     assert bg.BayesianGaussianClassifier().fit(X, y, groups=groups).predict_set(X).all()
 
 

@@ -101,7 +101,7 @@ class ExpectationStep:
         assignment = self.assign(member)
         while (classes := member.component_class) is not None:
             sizes = np.bincount(assignment.component, assignment.responsibility, len(classes))
-            sizes[np.bincount(classes)[classes] == 1] = np.inf
+            sizes = np.where(np.bincount(classes)[classes] == 1, np.inf, sizes)
             if sizes.min() >= MIN_COMPONENT_ROWS:
                 break
             member = _drop_component(member, int(sizes.argmin()))
@@ -155,8 +155,11 @@ def run_em(
     """Iterate until means and covariances stop moving. Also return their last change."""
     change = 0.0
     for _ in track_progress(range(max_iterations if member.latent else 0), "EM"):
-        before, member = member.statistics, step.iterate(member)
-        if not (change := _compute_change(before, member.statistics)) > tolerance:
+        before, member = member, step.iterate(member)
+        # A feature that is constant in every component can leave only rounding error as its scale.
+        if member.component_class is not None and not member.is_finite:
+            return before, 0.0
+        if not (change := _compute_change(before.statistics, member.statistics)) > tolerance:
             break
     return member, change
 

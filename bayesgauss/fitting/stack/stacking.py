@@ -100,6 +100,7 @@ def fit_stack(
             min_ratio = _compute_min_likelihood_ratio(result)
         kept = [index for index, weight in enumerate(weights) if weight > 0 or index == 0]
         members = tuple(fitter.fit_final_member(candidates[index]) for index in kept)
+        members = tuple(each if each.is_finite else result.best_member for each in members)
     model = result.model.copy_with(
         members=members,
         weights=tuple(weights[kept].tolist()),
