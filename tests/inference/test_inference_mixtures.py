@@ -221,6 +221,8 @@ def test_label_switching_gives_no_false_diagnostics(monkeypatch):
     """Two components with one mean and weak separation switch labels within a chain."""
     rng, y = np.random.default_rng(0), np.arange(40) % 2
     X = rng.normal(size=(40, 1)) * rng.choice([0.4, 1.5], (40, 1))
+    for module in ("clustering", "em"):  # labels switch in small classes, which would not be split
+        monkeypatch.setattr(f"bayesgauss.fitting.latent.{module}.MIN_COMPONENT_ROWS", 1)
     classifier = bg.BayesianMixtureClassifier(2, prior=bg.NIW(0, 2, 3, 1)).fit(X, y)
     switched = []
 
