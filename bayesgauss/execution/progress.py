@@ -3,8 +3,6 @@
 import sys
 from collections.abc import Iterable
 
-from tqdm import tqdm
-
 DELAY_SECONDS = 3.0
 
 
@@ -12,4 +10,6 @@ def track_progress[Item](items: Iterable[Item], description: str) -> Iterable[It
     """Yield ``items``, with a bar on a terminal or in a notebook after ``DELAY_SECONDS``."""
     if "ipykernel" not in sys.modules and not sys.stderr.isatty():
         return items
+    from tqdm import tqdm  # only where a bar can appear
+
     return tqdm(items, description, leave=False, delay=DELAY_SECONDS)

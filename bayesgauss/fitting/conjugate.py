@@ -156,7 +156,7 @@ def _fit_summary(
     if settings.has_automatic_prior:
         member = _tune_prior(member, summary)
     validate_posterior(member, summary.classes)
-    if step or member.level_count is not None or (member.prior is None and member.floor.any()):
+    if step or member.level_count is not None or member.has_floor:
         member = set_unit_weight(member, summary)
     if step is not None:
         member = _converge(member, step)

@@ -175,6 +175,10 @@ class Member:
         """What maximum likelihood added to each variance."""
         return self._estimate[2]
 
+    @property
+    def has_floor(self) -> bool:
+        return self.prior is None and bool(self.floor.any())
+
     @cached_property
     def has_proper_prior(self) -> bool:
         if not isinstance(prior := self.prior, NIW):

@@ -133,7 +133,7 @@ def _find_rank_changes(member: Member, rows: LabeledRows) -> Bool[np.ndarray, "N
     # The automatic prior holds its features, and EM's statistics cannot have rows subtracted.
     if isinstance(member.prior, Shrinkage) or member.latent:
         return np.zeros(len(rows.labels), bool)
-    if member.prior is None and member.floor.any():
+    if member.has_floor:
         return np.ones(len(rows.labels), bool)
     (mean, scatter), total = _compute_total_scatter(member.statistics), member.class_count.sum()
     removed = (rows.weights * total / (total - rows.weights))[:, None] * np.square(

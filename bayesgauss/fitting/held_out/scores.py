@@ -79,14 +79,12 @@ class HeldOut:
         them the closed form is exact for the row's observed features.
         """
         is_plain = self.sample.rows.groups is None and member.recipe.is_plain
-        has_floor = member.prior is None and member.floor.any()
-        is_imputed = member.latent == {"missing"} and not has_floor
+        is_imputed = member.latent == {"missing"} and not member.has_floor
         return self.has_closed_form(member) or (is_plain and is_imputed)
 
     def describe_scheme(self, model: Model) -> str:
         if all(map(self.leaves_one_out, model.members)):
-            has_floor = model.members[0].prior is None and model.members[0].floor.any()
-            is_limited = has_floor and self.max_refit_count is not None
+            is_limited = model.members[0].has_floor and self.max_refit_count is not None
             return f"{self.max_refit_count}-fold" if is_limited else "leave-one-out"
         scheme = f"{len(np.unique(self.sample.folds))}-fold"
         return scheme if self.sample.rows.groups is None else f"{scheme} by group"
