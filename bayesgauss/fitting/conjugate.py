@@ -16,7 +16,6 @@ from bayesgauss.data.priors import validate_class_prior, validate_niw, validate_
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Table
 from bayesgauss.execution.threads import limit_blas_threads
-from bayesgauss.fitting.held_out.calibration import calibrate_member
 from bayesgauss.fitting.held_out.scores import HeldOut
 from bayesgauss.fitting.latent.assignment import assign_by_label
 from bayesgauss.fitting.latent.em import DEFAULT_TOLERANCE, ExpectationStep, run_em
@@ -140,7 +139,7 @@ def _converge(member: Member, step: ExpectationStep) -> Member:
 def calibrate_result(result: FitResult, held_out: HeldOut | None = None) -> FitResult:
     """Fit the temperature of a single member, which still has its sample of rows."""
     assert result.sample is not None
-    member = calibrate_member(result.best_member, held_out or HeldOut(result.sample))
+    member = (held_out or HeldOut(result.sample)).calibrate_member(result.best_member)
     stream = dataclasses.replace(result.stream, is_calibrated=True)
     return dataclasses.replace(result.with_member(member), stream=stream)
 

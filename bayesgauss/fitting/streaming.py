@@ -16,7 +16,6 @@ from bayesgauss.fitting.conjugate import (
     set_unit_weight,
     validate_posterior,
 )
-from bayesgauss.fitting.held_out.calibration import calibrate_member
 from bayesgauss.fitting.held_out.scores import HeldOut
 from bayesgauss.fitting.result import FitResult, StreamState
 from bayesgauss.fitting.settings import Settings
@@ -72,7 +71,7 @@ def _tune_member(
         if not settings.calibrate:
             return member
         default = 1.0 if summary.covered_fraction >= 1 / 2 else member.temperature
-        return calibrate_member(member, held_out, default)
+        return held_out.calibrate_member(member, default)
 
 
 @np.errstate(all="ignore")

@@ -8,13 +8,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.optimize import minimize
 
-from bayesgauss.core.scoring import compute_observed_fraction, interpolate_temperature
-from bayesgauss.fitting.held_out.scores import MAX_SCORE_RANGE, HeldOut
-from bayesgauss.model.member import Member
+from bayesgauss.core.scoring import interpolate_temperature
 
 _ROBUST_LOG_LOSS = 8.0  # beyond it a row's loss grows as a logarithm, which bounds its influence
 _LOG_TEMPERATURE_PRECISION = 2.0  # of a normal prior, which keeps separable data from reaching zero
-MAX_ROW_COUNT = 6144
+_WEIGHT_PRECISION = 25.0  # of a normal prior around equal weights
+_CHANCE_GAIN = 4.0  # in total log loss, from choosing among candidates on pure noise
 
 
 class CalibrationRows(NamedTuple):
@@ -25,22 +24,6 @@ class CalibrationRows(NamedTuple):
     weight: Float[np.ndarray, "N"]
     log_prior: Float[np.ndarray, "K 1"]  # each class's proportion of ``weight``
     observed_fraction: Float[np.ndarray, "N"]
-
-
-def select_calibration_rows(held_out: HeldOut, member: Member, score_count: int) -> CalibrationRows:
-    """Select the rows for about ``score_count`` scores of a row under a class."""
-    sample, class_count = held_out.sample, len(member.class_count)
-    limit = max(256, min(MAX_ROW_COUNT, score_count // class_count))
-    indices, weight = sample.select_scored_rows(limit, held_out.find_scorable_rows(member))
-    labels = sample.rows.labels[indices]
-    # A class without a selected row still competes, with its proportion of the training rows.
-    proportion = np.bincount(labels, weight, class_count) / weight.sum()
-    proportion = np.where(
-        proportion > 0, proportion, sample.class_weight / sample.class_weight.sum()
-    )
-    log_prior = np.maximum(np.log(proportion), -MAX_SCORE_RANGE)[:, None]
-    fraction = compute_observed_fraction(member.discriminant, sample.rows.values[indices])
-    return CalibrationRows(indices, labels, weight, log_prior, fraction)
 
 
 def compute_row_losses(
@@ -55,7 +38,7 @@ def compute_row_losses(
     return np.log(total) - true_logit, np.divide(odds, total, out=odds)
 
 
-def compute_robust_loss(
+def _compute_robust_loss(
     scores: Float[np.ndarray, "K N"], rows: CalibrationRows
 ) -> tuple[float, Float[np.ndarray, "K N"]]:
     """Return the total robust log loss, and its gradient with respect to ``scores``."""
@@ -76,7 +59,7 @@ def fit_temperature(
     def compute_objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         temperature, shift = np.exp(parameters[0]), parameters - np.log(default)
         by_row = interpolate_temperature(temperature, rows.observed_fraction)
-        loss, gradient = compute_robust_loss(scores / by_row, rows)
+        loss, gradient = _compute_robust_loss(scores / by_row, rows)
         loss += _LOG_TEMPERATURE_PRECISION * shift[0] ** 2 / 2
         slope = np.vdot(gradient, scores * (temperature * rows.observed_fraction / by_row**2))
         return loss / total, (_LOG_TEMPERATURE_PRECISION * shift - slope) / total
@@ -93,9 +76,27 @@ def fit_temperature(
     return float(np.exp(round(best.x[0], 3)))
 
 
-def calibrate_member(member: Member, held_out: HeldOut, default: float = 1.0) -> Member:
-    """Return ``member`` with the temperature that suits its held-out scores."""
-    rows = select_calibration_rows(held_out, member, 2**18)
-    scores = np.ascontiguousarray(held_out.score_member(member, rows.indices)[0].T)
-    temperature = fit_temperature(scores, rows, default)
-    return member.copy_with(temperature=temperature, adapts_temperature=True)
+def fit_weights(
+    scores: Float[np.ndarray, "J K N"], rows: CalibrationRows
+) -> Float[np.ndarray, "J"]:
+    """Return nonnegative weights for calibrated scores, with the least penalised robust loss."""
+    total = max(rows.weight.sum(), 1.0)
+    default = np.full(len(scores), 1 / len(scores))
+
+    def compute_loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        return _compute_robust_loss(np.tensordot(weights, scores, 1), rows)
+
+    def compute_objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = compute_loss(weights)
+        shift = weights - default
+        loss += _WEIGHT_PRECISION * shift @ shift / 2
+        return loss / total, (np.tensordot(scores, gradient) + _WEIGHT_PRECISION * shift) / total
+
+    bounds = [(0, None)] * len(default)
+    options = {"ftol": 1e-6, "gtol": 1e-5, "maxiter": 50}
+    weights = minimize(
+        compute_objective, default, method="L-BFGS-B", jac=True, bounds=bounds, options=options
+    ).x
+    # Shrink towards the class priors, unless the stack improves on them by more than chance would.
+    gain = compute_loss(0 * weights)[0] - compute_loss(weights)[0]
+    return weights / (1 + (_CHANCE_GAIN / max(gain, 1.0)) ** 2)

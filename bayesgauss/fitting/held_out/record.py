@@ -13,12 +13,8 @@ from scipy.special import ndtr, ndtri
 
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.core.scoring import compute_probabilities
-from bayesgauss.fitting.held_out.calibration import (
-    MAX_ROW_COUNT,
-    fit_temperature,
-    select_calibration_rows,
-)
-from bayesgauss.fitting.held_out.scores import HeldOut
+from bayesgauss.fitting.held_out.calibration import fit_temperature
+from bayesgauss.fitting.held_out.scores import MAX_ROW_COUNT, HeldOut
 from bayesgauss.fitting.summaries.sample import compute_design_effect
 from bayesgauss.model.model import Model
 
@@ -65,7 +61,7 @@ def _rank_outlier_scores(scores: np.ndarray, weight: np.ndarray) -> tuple[np.nda
 
 @np.errstate(all="ignore")
 def record_held_out(model: Model, held_out: HeldOut) -> HeldOutRecord:
-    rows = select_calibration_rows(held_out, model.members[0], 2**20)
+    rows = held_out.select_calibration_rows(model.members[0], 2**20)
     indices, labels, weight = rows.indices, rows.labels, rows.weight
     scores = np.ascontiguousarray(held_out.score_model(model, indices)[0].T)
     temperature = fit_temperature(scores, rows._replace(observed_fraction=np.ones(len(labels))))

@@ -1,7 +1,8 @@
 """The one held-out mechanism: a row is scored by a model that learned nothing from it or its group.
 
 For one Gaussian in each class that is closed-form leave-one-out. Whatever else is learned from rows
-is learned again in each fold. Only the settings stay: the prior's, temperatures and stack weights.
+is learned again in each fold. So are a stack's weights. Only the prior's settings and the
+temperatures stay.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from bayesgauss.core.scoring import (
 from bayesgauss.data.labels import FOLD_COUNT
 from bayesgauss.data.rows import LabeledRows, fill_with_medians, select_rows
 from bayesgauss.data.schema import Table
+from bayesgauss.fitting.held_out.calibration import CalibrationRows, fit_temperature, fit_weights
 from bayesgauss.fitting.held_out.leave_one_out import score_without_rows
 from bayesgauss.fitting.latent.learner import Learner
 from bayesgauss.fitting.summaries.sample import TrainingSample
@@ -29,15 +31,16 @@ from bayesgauss.model.member import Member
 from bayesgauss.model.model import Model
 from bayesgauss.model.prediction import score_under_member
 
-MAX_SCORE_RANGE = 1e6
+_MAX_SCORE_RANGE = 1e6
+MAX_ROW_COUNT = 6144
 
 type Indices = Int[np.ndarray, "n"]
 
 
-def normalize_scores(scores: Float[np.ndarray, "... K"]) -> Float[np.ndarray, "... K"]:
+def _normalize_scores(scores: Float[np.ndarray, "... K"]) -> Float[np.ndarray, "... K"]:
     """Make log-densities finite, and relative to each row's largest."""
     scores = np.nan_to_num(scores, nan=-1e300, neginf=-1e300, posinf=1e300)
-    return np.maximum(scores - scores.max(-1, keepdims=True), -MAX_SCORE_RANGE)
+    return np.maximum(scores - scores.max(-1, keepdims=True), -_MAX_SCORE_RANGE)
 
 
 class HeldOut:
@@ -47,6 +50,7 @@ class HeldOut:
         self.sample = sample
         self.max_refit_count = max_refit_count  # where a floor leaves rows without a closed form
         self._fold_members: dict[tuple[Member, int], Member] = {}
+        self._fold_weights: dict[Model, np.ndarray] = {}
 
     @cached_property
     def learner(self) -> Learner:
@@ -61,16 +65,21 @@ class HeldOut:
     def completed(self) -> HeldOut:
         """The same rows and folds, with medians for the missing numeric values."""
         sample, X = self.sample, self.sample.rows.values
-        if not (np.isnan(X) & ~sample.schema.is_categorical).any():
+        if not self._has_missing_values.any():
             return self
         X = np.where(sample.schema.is_categorical, X, fill_with_medians(X))
         return HeldOut(dataclasses.replace(sample, rows=sample.rows._replace(values=X)))
 
+    @cached_property
+    def _has_missing_values(self) -> Bool[np.ndarray, "D"]:
+        return np.isnan(self.sample.rows.values).any(0) & ~self.sample.schema.is_categorical
+
     def has_closed_form(self, member: Member) -> bool:
-        rows = self.sample.rows
-        if rows.groups is not None or not member.recipe.is_plain or member.latent - {"missing"}:
+        if self.sample.rows.groups is not None or not member.recipe.is_plain:
             return False
-        return not (member.latent and (np.isnan(rows.values) & member.statistics.active).any())
+        if member.latent == {"missing"}:
+            return not (self._has_missing_values & member.statistics.active).any()
+        return not member.latent
 
     def leaves_one_out(self, member: Member) -> bool:
         """Return whether a row is scored without only itself, not its fold.
@@ -104,7 +113,7 @@ class HeldOut:
         count[true_class] = subtract_weight(count[true_class], sample.removed[indices])
         return count
 
-    def find_scorable_rows(self, member: Member) -> Bool[np.ndarray, "N"]:
+    def _find_scorable_rows(self, member: Member) -> Bool[np.ndarray, "N"]:
         """Flag the rows without which their class still has rows to be fitted to.
 
         Maximum likelihood needs two: with one, the class would have a floor for a covariance.
@@ -119,6 +128,22 @@ class HeldOut:
             labels, sample.rows.weights, class_count + 1
         )
         return (labels < class_count) & ((remaining > (member.prior is None)) | is_resumed[labels])
+
+    def select_calibration_rows(self, member: Member, score_count: int = 2**18) -> CalibrationRows:
+        """Select the rows for about ``score_count`` scores of a row under a class."""
+        sample = self.sample
+        class_count = len(sample.class_weight)
+        limit = max(256, min(MAX_ROW_COUNT, score_count // class_count))
+        indices, weight = sample.select_scored_rows(limit, self._find_scorable_rows(member))
+        labels = sample.rows.labels[indices]
+        # A class without a selected row still competes, with its proportion of the training rows.
+        proportion = np.bincount(labels, weight, class_count) / weight.sum()
+        proportion = np.where(
+            proportion > 0, proportion, sample.class_weight / sample.class_weight.sum()
+        )
+        log_prior = np.maximum(np.log(proportion), -_MAX_SCORE_RANGE)[:, None]
+        fraction = compute_observed_fraction(member.discriminant, sample.rows.values[indices])
+        return CalibrationRows(indices, labels, weight, log_prior, fraction)
 
     def list_testable_folds(self) -> list[int]:
         """Return the folds that have labelled rows, and leave some to be fitted to."""
@@ -161,7 +186,7 @@ class HeldOut:
                 table = Table(X.reshape(-1, X.shape[2]), self.sample.schema)
                 scores = score_under_member(fitted, table, output).reshape(*X.shape[:2], -1)
             return (
-                normalize_scores(scores) if output == "log_density" else scores.min(-1)[..., None]
+                _normalize_scores(scores) if output == "log_density" else scores.min(-1)[..., None]
             )
 
         if self.has_closed_form(member):
@@ -172,22 +197,47 @@ class HeldOut:
                 scores[:, selected] = score_rows(self.get_fold_member(member, fold), selected)
         return scores
 
+    def calibrate_member(self, member: Member, default: float = 1.0) -> Member:
+        """Return ``member`` with the temperature that suits its held-out scores."""
+        rows = self.select_calibration_rows(member)
+        scores = np.ascontiguousarray(self.score_member(member, rows.indices)[0].T)
+        temperature = fit_temperature(scores, rows, default)
+        return member.copy_with(temperature=temperature, adapts_temperature=True)
+
+    def _score_tempered(
+        self, member: Member, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None
+    ) -> Float[np.ndarray, "V n K"]:
+        scores = self.score_member(member, indices, masked=masked)
+        if not member.adapts_temperature or member.temperature == 1:
+            return scores / member.temperature
+        X = self.sample.rows.values[indices] if masked is None else np.concatenate(masked)
+        fraction = compute_observed_fraction(member.discriminant, X).reshape(len(scores), -1, 1)
+        return scores / interpolate_temperature(member.temperature, fraction)
+
+    def _get_fold_weights(self, model: Model) -> Float[np.ndarray, "folds J"]:
+        """Return, for each fold, the weights that the other folds give a stack's members."""
+        if model not in self._fold_weights:
+            rows = self.select_calibration_rows(model.members[0], 2**15)
+            scores = np.stack(
+                [self._score_tempered(each, rows.indices)[0].T for each in model.members]
+            )
+            is_kept = self.sample.folds[rows.indices] != np.arange(FOLD_COUNT)[:, None]
+            self._fold_weights[model] = np.array(
+                [fit_weights(scores, rows._replace(weight=each)) for each in rows.weight * is_kept]
+            )
+        return self._fold_weights[model]
+
     def score_model(
         self, model: Model, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None
     ) -> Float[np.ndarray, "V n K"]:
         """Return the weighted sum of the members' tempered log-densities."""
-        masked = self.sample.rows.values[None, indices] if masked is None else masked
-        total = np.zeros((*masked.shape[:2], len(model.class_count)))
-        for weight, member in zip(model.weights, model.members, strict=True):
-            temperature = np.full((*masked.shape[:2], 1), member.temperature)
-            if member.discriminant.adapts_temperature:
-                X = masked.reshape(-1, masked.shape[2])
-                fraction = compute_observed_fraction(member.discriminant, X)
-                temperature = interpolate_temperature(
-                    temperature, fraction.reshape(temperature.shape)
-                )
-            total += weight / temperature * self.score_member(member, indices, masked=masked)
-        return total
+        weights = np.array([model.weights])
+        if len(model.members) > 1:
+            weights = self._get_fold_weights(model)[self.sample.folds[indices]]
+        return sum(
+            weights[:, index, None] * self._score_tempered(member, indices, masked)
+            for index, member in enumerate(model.members)
+        )
 
     def predict_logits(
         self, model: Model, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None

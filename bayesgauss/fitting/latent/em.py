@@ -156,9 +156,6 @@ def run_em(
     change = 0.0
     for _ in track_progress(range(max_iterations if member.latent else 0), "EM"):
         before, member = member, step.iterate(member)
-        # A feature that is constant in every component can leave only rounding error as its scale.
-        if member.component_class is not None and not member.is_finite:
-            return before, 0.0
         if not (change := _compute_change(before.statistics, member.statistics)) > tolerance:
             break
     return member, change

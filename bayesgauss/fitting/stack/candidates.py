@@ -12,11 +12,7 @@ from bayesgauss.core.shrinkage import Shrinkage
 from bayesgauss.core.statistics import pool_statistics
 from bayesgauss.data.limits import MAX_COVARIANCE_ENTRIES
 from bayesgauss.execution.progress import track_progress
-from bayesgauss.fitting.held_out.calibration import (
-    compute_row_losses,
-    fit_temperature,
-    select_calibration_rows,
-)
+from bayesgauss.fitting.held_out.calibration import compute_row_losses, fit_temperature
 from bayesgauss.fitting.held_out.scores import HeldOut
 from bayesgauss.fitting.latent.clustering import count_components
 from bayesgauss.fitting.summaries.sample import TrainingSample
@@ -61,7 +57,7 @@ class CandidateFitter:
         self.held_out = HeldOut(sample)
         self.class_sizes = sample.class_sizes
         score_count = min(2**15, _SCORED_ROW_COUNT * len(self.class_sizes))
-        self.rows = select_calibration_rows(self.held_out, base, score_count)
+        self.rows = self.held_out.select_calibration_rows(base, score_count)
         self.candidates: list[Candidate] = []
         self._attempted: set[CandidateSettings] = set()
         self._add_candidate(CandidateSettings(), base)

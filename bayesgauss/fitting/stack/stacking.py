@@ -7,47 +7,24 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from scipy.optimize import minimize
 
 from bayesgauss.data.labels import Labels
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Table
 from bayesgauss.execution.threads import limit_blas_threads
 from bayesgauss.fitting.conjugate import fit_rows
-from bayesgauss.fitting.held_out.calibration import CalibrationRows, compute_robust_loss
+from bayesgauss.fitting.held_out.calibration import fit_weights
 from bayesgauss.fitting.latent.clustering import count_components
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.fitting.settings import Settings
 from bayesgauss.fitting.stack.candidates import Candidate, CandidateFitter
 from bayesgauss.model.member import MIN_THREADED_BLAS_FEATURES
 
-_WEIGHT_PRECISION = 25.0  # of a normal prior around equal weights
-_CHANCE_GAIN = 4.0  # in total log loss, from choosing among candidates on pure noise
 _MIN_WEIGHT = 0.02  # a smaller one is not worth its time in every prediction
 _OUTLIER_PSEUDOCOUNT = 1 / 32  # rows of a class that are allowed for wherever another is likely
 
 
-def fit_weights(candidates: list[Candidate], rows: CalibrationRows) -> Float[np.ndarray, "J"]:
-    """Return nonnegative weights for calibrated scores, with the least penalised robust loss."""
-    shape, total = candidates[0].scores.shape, max(rows.weight.sum(), 1.0)
-    scores = np.stack([each.scores.ravel() for each in candidates])
-    default = np.full(len(candidates), 1 / len(candidates))
-
-    def compute_objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = compute_robust_loss((weights @ scores).reshape(shape), rows)
-        shift = weights - default
-        loss += _WEIGHT_PRECISION * shift @ shift / 2
-        gradient = scores @ gradient.ravel() + _WEIGHT_PRECISION * shift
-        return loss / total, gradient / total
-
-    bounds, options = [(0, None)] * len(default), {"ftol": 1e-6, "gtol": 1e-5, "maxiter": 50}
-    weights = minimize(
-        compute_objective, default, method="L-BFGS-B", jac=True, bounds=bounds, options=options
-    ).x
-    # Shrink towards the class priors, unless the stack improves on them by more than chance would.
-    gain = compute_robust_loss(np.zeros(shape), rows)[0]
-    gain -= compute_robust_loss((weights @ scores).reshape(shape), rows)[0]
-    weights /= 1 + (_CHANCE_GAIN / max(gain, 1.0)) ** 2
+def _drop_small_weights(weights: Float[np.ndarray, "J"]) -> Float[np.ndarray, "J"]:
     kept = weights * (weights >= _MIN_WEIGHT * weights.sum())
     return np.round(kept * weights.sum() / max(kept.sum(), 1e-300), 3)
 
@@ -96,11 +73,11 @@ def fit_stack(
         candidates = sorted(fitter.fit_candidates(), key=_rank_candidate)
         weights, min_ratio = np.ones(1), None  # with no row to hold out, the conjugate model stays
         if len(fitter.rows.indices):
-            weights = fit_weights(candidates, fitter.rows)
+            scores = np.stack([each.scores for each in candidates])
+            weights = _drop_small_weights(fit_weights(scores, fitter.rows))
             min_ratio = _compute_min_likelihood_ratio(result)
         kept = [index for index, weight in enumerate(weights) if weight > 0 or index == 0]
         members = tuple(fitter.fit_final_member(candidates[index]) for index in kept)
-        members = tuple(each if each.is_finite else result.best_member for each in members)
     model = result.model.copy_with(
         members=members,
         weights=tuple(weights[kept].tolist()),
