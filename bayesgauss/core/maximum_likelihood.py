@@ -28,6 +28,7 @@ class Estimate(NamedTuple):
     posterior: Posterior  # its scale is the scatter plus the floor
     floor: Float[Array, "C D"]  # what was added to each variance
     whitener: Matrices  # of the scale; a by-product of the singularity test, without a gradient
+    is_exact: Bool[Array, "C"]  # whether a covariance needed no floor of its own
 
 
 def _get_rounding_error(matrices: Matrices) -> float:
@@ -72,13 +73,15 @@ def estimate_maximum_likelihood(
     unit_weight: Array = 1.0,
     tolerance: Array = 0.0,
     pooled: ClassStatistics | None = None,
+    has_min_floor: Bool[Array, "C"] | bool = False,
 ) -> Estimate:
     """Return the exact estimate where it exists.
 
     Directions that are constant over all rows get the same variance in every class, so they do not
     affect the class probabilities. A class of n rows that is singular otherwise gets 1/n of the
     pooled variances. One row has the weight ``unit_weight``; 0 gives the smallest floor. The
-    floors come from the ``pooled`` statistics, if those are given.
+    floors come from the ``pooled`` statistics, if those are given. A singular covariance that
+    ``has_min_floor`` gets the smallest.
     """
     structure, active, xp = statistics.structure, statistics.active, get_backend(statistics.mean)
     pooled = pooled or statistics
@@ -100,7 +103,7 @@ def estimate_maximum_likelihood(
     def get_floor_fraction(count: Array) -> Array:
         return xp.clip(unit_weight / replace_zeros(count), MIN_FLOOR, 1)
 
-    def add_floor() -> tuple[Matrices, Matrices]:
+    def add_floor() -> tuple[Matrices, Matrices, Array]:
         scale, class_floor, needs_floor = exact.scale, (active * unit)[None], is_singular
         if structure.dense:
             zeros = xp.zeros_like(scale[0])
@@ -114,15 +117,17 @@ def estimate_maximum_likelihood(
             )
             needs_floor = xp.cond(null_floor.any(), lambda: test_scale(scale)[1], is_singular)
             class_floor = (xp.diag(class_floor[0]) - null_floor)[None]
-        class_floor = scale_matrices(class_floor, get_floor_fraction(count) * divisor)
+        fraction = xp.where(has_min_floor, MIN_FLOOR, get_floor_fraction(count))
+        class_floor = scale_matrices(class_floor, fraction * divisor)
         scale = scale + xp.where(
             needs_floor[:, :, None] if structure.dense else needs_floor, class_floor, 0
         )
         scale = add_jitter(scale, is_singular)  # a large variance's rounding can exceed the floor
-        return scale, compute_whitener(xp.stop_gradient(scale), active)
+        return scale, compute_whitener(xp.stop_gradient(scale), active), needs_floor
 
     whitener, is_singular = test_scale(exact.scale)
-    scale, whitener = xp.cond(is_singular.any(), add_floor, (exact.scale, whitener))
+    default = exact.scale, whitener, is_singular
+    scale, whitener, is_floored = xp.cond(is_singular.any(), add_floor, default)
     floor = (get_diagonal(scale) - get_diagonal(exact.scale)) / divisor[:, None]
     floor = xp.where(count[:, None] > 0, floor, 0)  # a class without rows has no estimate
-    return Estimate(dataclasses.replace(exact, scale=scale), floor, whitener)
+    return Estimate(dataclasses.replace(exact, scale=scale), floor, whitener, ~is_floored.any(1))

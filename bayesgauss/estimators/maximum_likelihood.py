@@ -61,4 +61,4 @@ class GaussianClassifier(StreamingClassifier):
     @property
     def floor_(self) -> Float[np.ndarray, "..."]:
         """The variance added: (K, D) if full or diag, (D,) if tied and (K,) if spherical."""
-        return self._reduce_by_type(self._result.best_member.floor.copy())
+        return self._reduce_by_type(self._result.best_member.likelihood_estimate.floor.copy())

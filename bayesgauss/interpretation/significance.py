@@ -122,7 +122,7 @@ def compute_bic(result: FitResult) -> InformationCriterion:
         )
     statistics = summary.statistics
     estimate, structure = Member(statistics, "likelihood"), statistics.structure
-    if statistics.factor is not None or estimate.floor.any():
+    if statistics.factor is not None or estimate.has_floor:
         raise NotApplicableError("a covariance is singular, so the likelihood has no maximum")
     count, dimension = statistics.count, int(statistics.active.sum())
     class_count, total = int(np.count_nonzero(count)), float(count.sum())

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bayesgauss.backend import Array
 from bayesgauss.core.conjugate import (
@@ -27,6 +27,7 @@ from bayesgauss.core.discriminant import MAX_FLOAT32_OFFSET, Discriminant
 from bayesgauss.core.features import FeatureMap, LevelEstimator, sum_by_column
 from bayesgauss.core.maximum_likelihood import (
     MIN_FLOOR,
+    Estimate,
     add_jitter,
     estimate_maximum_likelihood,
     find_singular,
@@ -46,6 +47,7 @@ type Metric = Literal["diagonal", "pooled", "bimodal"]
 _EM_TOLERANCE = 10 * MIN_FLOOR
 MIN_THREADED_BLAS_FEATURES = 256
 MAX_ITERATIONS = 1000
+_ESTIMATES = ("niw", "likelihood_estimate", "_estimate")  # the cached results of factorisations
 
 
 def get_fields(record: Any) -> dict[str, Any]:
@@ -84,6 +86,7 @@ class Member:
     features: FeatureMap | None = None
     level_count: Float[np.ndarray, "K L"] | None = None  # None without a categorical factor
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    has_min_floor: Bool[np.ndarray, "C"] | bool = False  # see ``HeldOut.get_fold_member``
     # These keep the predictions of a saved model as they were in the release that saved it.
     adapts_temperature: bool = True
     saved_prior: NIW | None = None  # what that release derived from ``prior``
@@ -97,7 +100,7 @@ class Member:
             return dataclasses.replace(self, saved_prior=None, floor_statistics=None, **changes)
         copy = dataclasses.replace(self, **changes)
         if changes.keys() <= {"temperature", "features", "level_count"}:
-            vars(copy).update({k: v for k, v in vars(self).items() if k in ("niw", "_estimate")})
+            vars(copy).update({k: v for k, v in vars(self).items() if k in _ESTIMATES})
         return copy
 
     def to_dense(self) -> Member:
@@ -142,14 +145,18 @@ class Member:
 
     @cached_property
     @np.errstate(all="ignore")
-    def _estimate(self) -> tuple[Posterior, tuple[Matrices, Array], Array]:
+    def likelihood_estimate(self) -> Estimate:
+        tolerance = _EM_TOLERANCE * ("missing" in self.latent)
+        return estimate_maximum_likelihood(
+            self.statistics, self.unit_weight, tolerance, self.floor_statistics, self.has_min_floor
+        )
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _estimate(self) -> tuple[Posterior, tuple[Matrices, Array]]:
         with self._limit_blas_threads():
             if self.prior is None:
-                tolerance = _EM_TOLERANCE * ("missing" in self.latent)
-                estimate = estimate_maximum_likelihood(
-                    self.statistics, self.unit_weight, tolerance, self.floor_statistics
-                )
-                return estimate.posterior, (estimate.whitener, None), estimate.floor
+                return self.likelihood_estimate.posterior, (self.likelihood_estimate.whitener, None)
             posterior = update_prior(self.niw, self.statistics)
             factorization = factorize_scale(posterior)
             if posterior.structure.dense and posterior.factor is None and self.has_proper_prior:
@@ -159,7 +166,7 @@ class Member:
                     scale = add_jitter(posterior.scale, is_singular[:, None])
                     posterior = dataclasses.replace(posterior, scale=scale)
                     factorization = factorize_scale(posterior)
-            return posterior, factorization, None
+            return posterior, factorization
 
     @property
     def posterior(self) -> Posterior:
@@ -171,13 +178,8 @@ class Member:
         return self._estimate[1]
 
     @property
-    def floor(self) -> Float[np.ndarray, "C D"]:
-        """What maximum likelihood added to each variance."""
-        return self._estimate[2]
-
-    @property
     def has_floor(self) -> bool:
-        return self.prior is None and bool(self.floor.any())
+        return self.prior is None and bool(self.likelihood_estimate.floor.any())
 
     @cached_property
     def has_proper_prior(self) -> bool:

@@ -242,3 +242,13 @@ def test_summary_weights_the_classes_by_their_labeled_rows():
     model = bg.BayesianGaussianClassifier(unlabeled_value=-1).fit(X, np.where(is_labeled, y, -1))
     assert model.class_prior_.max() > 0.3  # so the estimates of EM are not the labelled quarters
     assert model.summary().confusion_matrix.sum(axis=1).tolist() == [50] * 4
+
+
+def test_folds_do_not_regularize_a_nearly_singular_maximum_likelihood_fit():
+    y, y_new, differences = np.arange(69) % 3, np.arange(900) % 3, []
+    for seed in range(5):
+        X = simulate_shift(y, 0.8, 20, seed)  # 23 rows a class, and 18 or 19 in a fold's fit
+        model = bg.GaussianClassifier().fit(X, y, groups=np.arange(69))
+        reported = np.mean(model.loo_proba(X, y).argmax(1) == y)
+        differences.append(reported - model.score(simulate_shift(y_new, 0.8, 20, 99), y_new))
+    assert np.mean(differences) < 0.03

@@ -157,6 +157,9 @@ class HeldOut:
             if self.leaves_one_out(member):
                 assignment = self.learner.partition(member, member.recipe.metrics[0])[0]
                 fitted = self.learner.get_step(member.recipe).accumulate(fitted, assignment)
+            elif member.prior is None:
+                # A full floor would regularise a class whose final estimate is nearly singular.
+                fitted = fitted.copy_with(has_min_floor=member.likelihood_estimate.is_exact)
             self._fold_members[member, fold] = fitted
         return self._fold_members[member, fold]
 
