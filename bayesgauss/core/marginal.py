@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bayesgauss.backend import Array, get_backend, pytree, static
+from bayesgauss.backend import Array, get_backend
 from bayesgauss.core.discriminant import Discriminant
 from bayesgauss.core.structure import Matrices, compute_log_determinant, get_diagonal, replace_zeros
 
 _BATCH_ELEMENT_COUNT = 2**16
+_IMPUTED_ELEMENT_COUNT = 2**20  # of one block's conditional covariances that are held at a time
 
 
 class MissingIndex(NamedTuple):
@@ -83,40 +84,42 @@ def condition_on_observed(
     return xp.set_at(residual, elements, filled), covariance, log_det
 
 
-@pytree
-class Imputer:
+class Imputer(NamedTuple):
     """Gaussians that fill in rows with at most ``max_missing`` missing values."""
 
-    mean: Float[Array, "M D"]
+    mean: Float[np.ndarray, "M D"]
     precision: Matrices  # zero for an ignored feature
-    max_missing: int = static()
+    max_missing: int
 
     def fill_residuals(
         self,
-        component: Int[Array, "B"],
-        residual: Float[Array, "B n D"],
-        weight: Float[Array, "B n"],
-    ) -> tuple[Float[Array, "B n D"], Matrices]:
-        """Fill in blocks of residuals from their component's mean.
+        component: Int[np.ndarray, "B"],
+        residual: Float[np.ndarray, "B n D"],
+        weight: Float[np.ndarray, "B n"],
+    ) -> Matrices:
+        """Fill in blocks of residuals from their component's mean, in place.
 
-        Also return the weighted sum of each block's conditional covariances.
+        Return the weighted sum of each block's conditional covariances.
         """
-        xp, is_nan, size = get_backend(residual), residual != residual, residual.shape[2]
+        is_nan, size = np.isnan(residual), residual.shape[2]
         precision = self.precision[component % len(self.precision)]
-        residual, active = xp.where(is_nan, 0, residual), get_diagonal(precision)[0] != 0
-        missing = is_nan & active
+        missing = is_nan & (get_diagonal(precision)[0] != 0)
+        np.putmask(residual, is_nan, 0)
         if precision.ndim == 2:
-            missing_weight = xp.matmul(weight[:, None], missing.astype(weight.dtype))[:, 0]
-            return residual, missing_weight / replace_zeros(precision)
-        index = index_missing(missing.reshape(-1, size), self.max_missing)
-        filled, covariance, _ = condition_on_observed(
-            precision, index, residual.reshape(1, -1, size)
-        )
-        first = xp.arange(weight.size) // weight.shape[1] * size
-        elements = (first + index.columns) * size + index.columns[:, None]
-        terms = covariance * weight.ravel()
-        uncertainty = xp.sum_by_index(elements.ravel(), terms.ravel(), precision.size)
-        return filled.reshape(residual.shape), uncertainty.reshape(precision.shape)
+            return (weight[:, None] @ missing.astype(float))[:, 0] / replace_zeros(precision)
+        uncertainty = np.zeros(precision.size)
+        step = max(1, _IMPUTED_ELEMENT_COUNT // self.max_missing**2)
+        for start in range(0, residual.shape[1], step):
+            part = np.s_[:, start : start + step]
+            index = index_missing(missing[part].reshape(-1, size), self.max_missing)
+            rows = residual[part].reshape(1, -1, size)
+            filled, covariance, _ = condition_on_observed(precision, index, rows)
+            residual[part] = filled.reshape(len(residual), -1, size)
+            first = np.arange(len(residual)).repeat(weight[part].shape[1]) * size
+            elements = (first + index.columns) * size + index.columns[:, None]
+            terms = covariance * weight[part].ravel()
+            uncertainty += np.bincount(elements.ravel(), terms.ravel(), precision.size)
+        return uncertainty.reshape(precision.shape)
 
 
 def multiply_pairs(a: Array, b: Array | None = None) -> list[Array]:

@@ -130,12 +130,9 @@ def accumulate_statistics(
     if is_low_rank:
         rank = np.bincount(rows.labels, minlength=class_count)[:class_count].max(initial=1)
         is_low_rank = prefers_low_rank(class_count, feature_count, int(rank))
-    if not is_low_rank:
-        validate_size(class_count, feature_count, covariance_type)
-
-    part_rows, row_size = _SORTED_ROW_COUNT, feature_count
-    if imputer is not None and imputer.precision.ndim == 3:
-        row_size += imputer.max_missing**2
+    scatter_type = "diag" if is_low_rank else covariance_type
+    validate_size(class_count, feature_count, scatter_type)
+    part_rows = _SORTED_ROW_COUNT
     if is_jax_array(X):
         part_rows = min(part_rows, max(1, _MAX_DEVICE_ELEMENTS // feature_count))
 
@@ -153,8 +150,7 @@ def accumulate_statistics(
             weight = weight[order]
         order = np.add(order, start, out=order) if indices is None else indices[part][order]
         sorted_rows = SortedRows(order, starts, weight, count)
-        scatter_type = "diag" if is_low_rank else covariance_type
-        if block_rows := _choose_block_rows(X, classes.sizes, row_size, imputer is not None):
+        if block_rows := _choose_block_rows(X, classes.sizes, imputer):
             statistics = sum_padded_blocks(X, sorted_rows, scatter_type, imputer, block_rows)
         else:
             statistics = sum_by_class(X, sorted_rows, scatter_type, imputer)
@@ -163,24 +159,25 @@ def accumulate_statistics(
         factor = compute_factor(X, sorted_rows, statistics, rank=int(classes.sizes.max()))
         return _replace_factor(statistics, factor)
 
-    firsts = range(0, max(1, len(rows.labels)), part_rows)
-    return reduce(merge_any_statistics, map(accumulate_part, firsts))
+    part_starts = range(0, max(1, len(rows.labels)), part_rows)
+    return reduce(merge_any_statistics, map(accumulate_part, part_starts))
 
 
-def _choose_block_rows(
-    X: Array, class_sizes: Int[np.ndarray, "K"], row_size: int, imputes: bool
-) -> int:
+def _choose_block_rows(X: Array, class_sizes: Int[np.ndarray, "K"], imputer: Imputer | None) -> int:
     """Return the size of padded blocks, or 0 to go class by class."""
+    class_count, feature_count = len(class_sizes), X.shape[1]
     if is_jax_array(X):
-        return round_up_to_power_of_two(min(max(4096, X.shape[1]), class_sizes.mean() / 2))
-    if imputes:  # padding is filled in too, so blocks are smaller than classes
-        block_rows, row_count = max(4, int(class_sizes.mean() / 3)), int(class_sizes.sum())
-        block_count = row_count // block_rows + len(class_sizes)
-        element_count = block_count * (block_rows * row_size + X.shape[1] ** 2)
-        is_small = element_count <= min(_MAX_BATCHED_ELEMENTS, 2**16 * len(class_sizes))
-        return block_rows if is_small else 0
-    element_count = class_sizes.max() * X.shape[1]
-    is_small = element_count * len(class_sizes) <= _MAX_BATCHED_ELEMENTS
+        return round_up_to_power_of_two(min(max(4096, feature_count), class_sizes.mean() / 2))
+    if imputer is None:
+        block_rows = int(class_sizes.max())
+        element_count = class_count * block_rows * feature_count
+        class_limit = _MAX_BATCHED_CLASS_ELEMENTS
+    else:  # padding is filled in too, so blocks are smaller than classes
+        block_rows = max(4, int(class_sizes.mean() / 3))
+        block_count = int(class_sizes.sum()) // block_rows + class_count
+        row_size = feature_count + (imputer.max_missing**2 if imputer.precision.ndim == 3 else 0)
+        element_count = block_count * (block_rows * row_size + feature_count**2)
+        class_limit = 2**16
     return (
-        int(class_sizes.max()) if is_small and element_count <= _MAX_BATCHED_CLASS_ELEMENTS else 0
+        block_rows if element_count <= min(_MAX_BATCHED_ELEMENTS, class_limit * class_count) else 0
     )

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from bayesgauss.backend import NUMPY, Array, get_backend, is_jax_array
+from bayesgauss.backend import Array, get_backend, is_jax_array
 from bayesgauss.backend.compilation import device_reduction
 from bayesgauss.core.marginal import Imputer
 from bayesgauss.core.statistics import ClassStatistics
-from bayesgauss.core.structure import STRUCTURES, replace_zeros
-from bayesgauss.data.rows import split_rows, take_rows
+from bayesgauss.core.structure import STRUCTURES, Structure, replace_zeros
+from bayesgauss.data.rows import take_rows
 from bayesgauss.execution.reduction import reduce_rows
 
 _MAX_HELD_ENTRIES = 2**24  # of scatter matrices that wait to be added up
@@ -30,7 +30,7 @@ class SortedRows(NamedTuple):
 class _Moments(NamedTuple):
     """Sums of residuals from an origin near the class mean, so that they add without cancelling."""
 
-    total: Float[Array, "... D"]
+    total: Float[Array, "B D"]
     scatter: Array
     minimum: Float[Array, "D"]
     maximum: Float[Array, "D"]
@@ -59,6 +59,35 @@ def _center_moments(
     return ClassStatistics(count, mean, scatter, moments.minimum, moments.maximum, covariance_type)
 
 
+def _sum_residuals(
+    values: Float[Array, "B n D"],
+    weight: Float[Array, "B n"] | None,
+    block_class: Int[Array, "B"],
+    origin: Float[Array, "K D"],
+    structure: Structure,
+    imputer: Imputer | None,
+) -> _Moments:
+    """Sum each block of ``values``, which is overwritten. Shared scatter is summed over blocks."""
+    xp, shape = get_backend(values), values.shape
+    extremes = xp.find_extremes(values.reshape(-1, shape[2]))
+    values = values.astype("float64", copy=False)
+    values -= origin[block_class, None]
+    covariance_count = 1 if structure.shared else len(values)
+    values = values.reshape(covariance_count, -1, shape[2])
+    row_weight = xp.ones(values.shape[:2]) if weight is None else weight.reshape(values.shape[:2])
+    if imputer is not None:
+        uncertainty = imputer.fill_residuals(block_class[:covariance_count], values, row_weight)
+    total = xp.matmul(row_weight.reshape(len(block_class), 1, -1), values.reshape(shape))[:, 0]
+    if weight is not None:
+        values *= xp.sqrt(row_weight)[:, :, None]
+    scatter = (
+        xp.matmul(values.mT, values)
+        if structure.dense
+        else xp.einsum("bnd,bnd->bd", values, values)
+    )
+    return _Moments(total, scatter if imputer is None else scatter + uncertainty, *extremes)
+
+
 def sum_by_class(
     X: np.ndarray, rows: SortedRows, covariance_type: str, imputer: Imputer | None
 ) -> ClassStatistics:
@@ -68,20 +97,9 @@ def sum_by_class(
     origin = imputer.mean if imputer else _find_origin(X, rows)
 
     def summarize_block(index: int, block: slice) -> _Moments:
-        values = take_rows(X, rows.order[block])
-        extremes, values = NUMPY.find_extremes(values), np.ascontiguousarray(values, np.float64)
-        weight = np.ones(len(values)) if rows.weight is None else rows.weight[block]
-        values -= origin[index]
-        uncertainty = 0
-        for part in split_rows(len(weight), imputer.max_missing**2) if imputer else ():
-            arguments = np.array([index]), values[None, part], weight[None, part]
-            values[part], (term,) = imputer.fill_residuals(*arguments)  # type: ignore[union-attr]
-            uncertainty = uncertainty + term
-        total = weight @ values
-        if rows.weight is not None:
-            values *= np.sqrt(weight)[:, None]
-        scatter = values.T @ values if structure.dense else np.einsum("nd,nd->d", values, values)
-        return _Moments(total, scatter if imputer is None else scatter + uncertainty, *extremes)
+        values = np.ascontiguousarray(take_rows(X, rows.order[block]))
+        weight = None if rows.weight is None else rows.weight[None, block]
+        return _sum_residuals(values[None], weight, np.array([index]), origin, structure, imputer)
 
     total, scatter = np.zeros(shape), np.zeros(structure.get_stack_shape(*shape))
     minimum, maximum = np.full(feature_count, np.inf), np.full(feature_count, -np.inf)
@@ -89,13 +107,12 @@ def sum_by_class(
     for first in range(0, class_count, step):
         starts = rows.starts[first : first + step + 1]
         for index, part in reduce_rows(summarize_block, _add_moments, starts, feature_count, first):
-            total[index] += part.total
-            scatter[index % len(scatter)] += part.scatter
+            total[index] += part.total[0]
+            scatter[index % len(scatter)] += part.scatter[0]
             np.minimum(minimum, part.minimum, out=minimum)
             np.maximum(maximum, part.maximum, out=maximum)
-    return _center_moments(
-        rows.count, origin, _Moments(total, scatter, minimum, maximum), covariance_type
-    )
+    moments = _Moments(total, scatter, minimum, maximum)
+    return _center_moments(rows.count, origin, moments, covariance_type)
 
 
 def _round_up_coarsely(count: int) -> int:
@@ -143,25 +160,9 @@ def _summarize_blocks(
     xp, structure = get_backend(X), STRUCTURES[covariance_type]
     values, weight = _gather_blocks(X, rows, block_starts, rows.starts[block_class + 1], block_rows)
     origin = _find_origin(X, rows) if imputer is None else imputer.mean
-    flat, root_weight = values.reshape(-1, X.shape[1]), xp.sqrt(weight)
-    extremes = xp.find_extremes(flat)
-    values -= origin[block_class, None]
-    if imputer is not None:
-        count = 1 if structure.shared else len(values)  # blocks with their own covariance
-        arguments = values.reshape(count, -1, X.shape[1]), weight.reshape(count, -1)
-        filled, uncertainty = imputer.fill_residuals(block_class[:count], *arguments)
-        values = filled.reshape(values.shape)
-    values *= root_weight[:, :, None]
-    total = xp.matmul(root_weight[:, None], values)[:, 0]
-    if structure.shared:
-        flat = values.reshape(flat.shape)
-        scatter = xp.matmul(flat.T, flat)[None]
-    elif structure.dense:
-        scatter = xp.matmul(values.mT, values)
-    else:
-        scatter = xp.einsum("bnd,bnd->bd", values, values)
-    if imputer is not None:
-        scatter += uncertainty
+    total, scatter, *extremes = _sum_residuals(
+        values, weight, block_class, origin, structure, imputer
+    )
     if len(block_class) > len(rows.count):
         total = xp.reduce_segments("sum", total, block_class, len(rows.count))
         if not structure.shared:
