@@ -83,8 +83,11 @@ def fit[Classifier: StreamingClassifier](
     _validate_classifier(estimator)
     settings, X = estimator.read_settings(), _partition_by_rows(X)
     categorical = _select_categorical_columns(X, estimator.categorical_features)
-    summarize = partial(_summarize_partition, settings, categorical, estimator.unlabeled_value)
-    batches = _map_aligned_partitions(summarize, X, y=y, sample_weight=sample_weight)
+    summarize = dask.delayed(
+        partial(_summarize_partition, settings, categorical, estimator.unlabeled_value)
+    )
+    partitions = _align_partitions(X, y=y, sample_weight=sample_weight)
+    batches = [summarize(index, *parts) for index, parts in enumerate(partitions)]
     result = fit_batch(settings, _reduce_in_tree(partial(merge_batches, settings), batches))
     validate_finite(result.best_member, result.summary)
     estimator._set_result(result)
@@ -118,9 +121,8 @@ def predict_proba(model: BaseClassifier, X: Any) -> Any:
     """
     result, X = get_fit_result(model), _partition_by_rows(X)
     # Without its sample of rows, the result is pickled without computing held-out scores.
-    result = dataclasses.replace(
-        result, summary=dataclasses.replace(result.summary, reservoir=None)
-    )
+    summary = dataclasses.replace(result.summary, reservoir=None)
+    result = dataclasses.replace(result, summary=summary)
     delayed_result = dask.delayed(result, traverse=False)  # sent once to each worker
     # Predicting zero rows validates the columns now, and gives Dask the result's metadata.
     if isinstance(X, da.Array):
@@ -158,11 +160,21 @@ def _reduce_in_tree(merge: Callable[[Any, Any], Any], parts: list[Delayed]) -> A
 
 
 def _summarize_partition(
-    settings: Settings, categorical_features: Any, unlabeled_value: Any, index: int, **parts: Any
+    settings: Settings,
+    categorical_features: Any,
+    unlabeled_value: Any,
+    index: int,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
 ) -> Batch:
-    table = read_training_table(X := parts["X"], categorical_features, min_rows=0)
-    classes, rows = label_rows(table, X, parts["y"], parts["sample_weight"], None, unlabeled_value)
-    summary, isolated = summarize_batch(settings, classes, table.schema, rows)
+    try:
+        _validate_indexes(X=X, y=y, sample_weight=sample_weight)
+        table = read_training_table(X, categorical_features, min_rows=0)
+        classes, rows = label_rows(table, X, y, sample_weight, None, unlabeled_value)
+        summary, isolated = summarize_batch(settings, classes, table.schema, rows)
+    except ValueError as error:
+        raise ValueError(f"In partition {index}: {error}") from None
     located = [each._replace(location=f"{each.location} of partition {index}") for each in isolated]
     return Batch(summary, located)
 
@@ -224,32 +236,7 @@ def _validate_text_column(schema: Schema, index: int, counts: pd.Series) -> None
 # Alignment of per-row vectors with X.
 
 
-def _map_aligned_partitions(function: Callable[..., Any], X: Any, **vectors: Any) -> list[Delayed]:
-    """Return a lazy ``function(index, X=..., **vectors)`` for each partition of ``X``.
-
-    Each call receives the same rows of ``X`` and of every vector. Raise ``ValueError`` if that
-    cannot be guaranteed.
-    """
-    partitions = _align_partitions(X, vectors)
-    return [
-        dask.delayed(_apply_to_partition)(
-            function, index, **dict(zip(partitions, parts, strict=True))
-        )
-        for index, parts in enumerate(zip(*partitions.values(), strict=True))
-    ]
-
-
-def _apply_to_partition[Result](
-    function: Callable[..., Result], index: int, **parts: Any
-) -> Result:
-    try:
-        _validate_indexes(parts)
-        return function(index, **parts)
-    except ValueError as error:
-        raise ValueError(f"In partition {index}: {error}") from None
-
-
-def _validate_indexes(parts: dict[str, Any]) -> None:
+def _validate_indexes(**parts: Any) -> None:
     """Raise for unequal pandas indexes. A warning would appear only in a worker's log."""
     names = [name for name, part in parts.items() if isinstance(part, pd.Series | pd.DataFrame)]
     for first, second in itertools.pairwise(names):
@@ -260,14 +247,17 @@ def _validate_indexes(parts: dict[str, Any]) -> None:
             )
 
 
-def _align_partitions(X: Any, vectors: dict[str, Any]) -> dict[str, list[Any]]:
-    """Return the partitions of ``X`` and the corresponding parts of each vector, by name."""
-    partitions: dict[str, list[Any]] = {"X": _split_collection(X)}
+def _align_partitions(X: Any, **vectors: Any) -> list[tuple[Any, ...]]:
+    """Return each partition of ``X`` with the same rows of every vector.
+
+    Raise ``ValueError`` if their row orders may differ.
+    """
+    partitions: list[list[Any]] = [_split_collection(X)]
     shuffles = _find_shuffles(X)
     count_rows = cache(partial(_count_partition_rows, X))
     for name, vector in vectors.items():
         if vector is None or np.isscalar(vector):
-            partitions[name] = [vector] * X.npartitions
+            partitions.append([vector] * X.npartitions)
             continue
         # The row order within a shuffled partition depends on task scheduling, so two collections
         # have the same order only if they read the same shuffle tasks. `.values` optimises its
@@ -278,8 +268,8 @@ def _align_partitions(X: Any, vectors: dict[str, Any]) -> dict[str, list[Any]]:
                 "After shuffle, sort_values, set_index or merge, select both from one Dask data "
                 "frame, without .values or .to_dask_array(), or call persist() on that frame first."
             )
-        partitions[name] = _split_vector(vector, name, X.npartitions, count_rows)
-    return partitions
+        partitions.append(_split_vector(vector, name, X.npartitions, count_rows))
+    return list(zip(*partitions, strict=True))
 
 
 def _split_vector(

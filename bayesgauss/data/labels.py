@@ -63,11 +63,8 @@ def read_labels(y: Any) -> Labels:
 
 def find_classes(labels: Labels) -> tuple[Shaped[np.ndarray, "K"], Int[np.ndarray, "N"]]:
     """Return the sorted classes, and each row's index into them."""
-    if (
-        labels.dtype.kind in "iu"
-        and len(labels)
-        and 0 <= labels.min() <= labels.max() < MAX_CLASSES
-    ):
+    is_integer = labels.dtype.kind in "iu" and len(labels) > 0
+    if is_integer and labels.min() >= 0 and labels.max() < MAX_CLASSES:
         codes = labels.astype(np.uint16)
         is_present = np.zeros(int(codes.max()) + 1, bool)
         is_present[codes[:: 1 + len(codes) // 4096]] = True  # these usually show every class
@@ -78,17 +75,20 @@ def find_classes(labels: Labels) -> tuple[Shaped[np.ndarray, "K"], Int[np.ndarra
     codes, classes = np.empty(len(labels), np.uint16), labels[:0]
     dtype = object if labels.dtype.kind == "T" else labels.dtype.newbyteorder("=")
     for block in split_rows(len(labels), 1):
-        local, found = pd.factorize(labels[block].astype(dtype, copy=False))
-        found = found.astype(labels.dtype)
-        if found.dtype.kind == "f" and not (np.isfinite(found) & (found == np.round(found))).all():
+        local, distinct = pd.factorize(labels[block].astype(dtype, copy=False))
+        distinct = distinct.astype(labels.dtype)
+        if (
+            distinct.dtype.kind == "f"
+            and not (np.isfinite(distinct) & (distinct == np.round(distinct))).all()
+        ):
             raise ValueError(
                 "Unknown label type: y is continuous. Pass classes as integers or strings."
             )
-        merged = merge_classes(classes, found)
+        merged = merge_classes(classes, distinct)
         if len(merged) > len(classes) > 0:
             codes[: block.start] = np.searchsorted(merged, classes)[codes[: block.start]]
         classes = merged
-        codes[block] = np.searchsorted(classes, found).astype(np.uint16).take(local)
+        codes[block] = np.searchsorted(classes, distinct).astype(np.uint16).take(local)
     return classes, codes
 
 
@@ -139,7 +139,7 @@ def take_labels(labels: Labels, indices: Int[Array, "N"]) -> Shaped[Array, "N"]:
     return labels.take(copy_to_host(indices))
 
 
-def read_weights(sample_weight: Any, row_count: int) -> Float[np.ndarray, "N"]:
+def _read_weights(sample_weight: Any, row_count: int) -> Float[np.ndarray, "N"]:
     if isinstance(sample_weight, str | dict):
         raise ValueError(
             f"sample_weight is {sample_weight!r}. Give a number for each row, or use class_prior."
@@ -162,7 +162,7 @@ def read_weights(sample_weight: Any, row_count: int) -> Float[np.ndarray, "N"]:
     return weight
 
 
-def read_groups(groups: Any, row_count: int) -> UInt64[np.ndarray, "N"]:
+def _read_groups(groups: Any, row_count: int) -> UInt64[np.ndarray, "N"]:
     """Return a hash of each row's group, which is the same in every part of the data."""
     groups = np.asarray(_copy_to_host(groups))
     if groups.shape != (row_count,):
@@ -185,9 +185,8 @@ def assign_folds(
     return (np.argsort(order) % fold_count)[codes]
 
 
-def find_unlabeled(y: Any, unlabeled_value: Any) -> Bool[np.ndarray, "N"]:
+def _find_unlabeled(labels: Labels, unlabeled_value: Any) -> Bool[np.ndarray, "N"]:
     """Flag the labels that equal ``unlabeled_value``, or its text in an array of text."""
-    labels = _convert_to_vector(y)
     if pd.isna(unlabeled_value):
         return pd.isna(labels) | (labels.dtype.kind == "U" and labels == "nan")
     return pd.Series(labels).isin([unlabeled_value, str(unlabeled_value)]).to_numpy()
@@ -219,13 +218,13 @@ def label_rows(
     if unlabeled_value is None:
         classes, codes = find_classes(labels)
     else:
-        is_labeled = ~find_unlabeled(labels, unlabeled_value)
+        is_labeled = ~_find_unlabeled(labels, unlabeled_value)
         known = labels[is_labeled]
         classes, known_codes = find_classes(
             read_labels(known.tolist() if isinstance(y, list) else known)
         )
         codes = np.full(len(labels), len(classes), np.uint16)
         codes[is_labeled] = known_codes
-    weight = None if sample_weight is None else read_weights(sample_weight, len(labels))
-    groups = None if groups is None else read_groups(groups, len(labels))
+    weight = None if sample_weight is None else _read_weights(sample_weight, len(labels))
+    groups = None if groups is None else _read_groups(groups, len(labels))
     return classes, LabeledRows(table.values, codes, weight, groups)

@@ -31,13 +31,6 @@ class LabeledRows(NamedTuple):
         return np.ones(len(self.labels)) if self.weight is None else self.weight
 
 
-def has_unlabeled_rows(rows: LabeledRows, class_count: int) -> bool:
-    """Return whether an unlabelled row has a positive weight."""
-    if not len(rows.labels) or rows.labels.max() < class_count:
-        return False
-    return bool(rows.weights[rows.labels == class_count].any())
-
-
 def round_up_to_power_of_two(value: float) -> int:
     return 1 << max(0, int(np.ceil(value)) - 1).bit_length()
 
@@ -162,7 +155,7 @@ def group_by_missing_count(
         if on_device and bound:
             bound = round_up_to_power_of_two(bound)
         is_smaller = missing_count[indices] <= (bound // 2 if on_device else 3 * bound // 4)
-        # A dense covariance costs bound³ a row; another group pays only if it saves enough.
+        # A dense covariance costs bound³ a row; another group must save enough of those.
         is_smaller &= dense and int(is_smaller.sum()) * bound**3 > _MIN_GROUP_SAVING[on_device]
         yield bound, indices[~is_smaller]
         indices = indices[is_smaller]

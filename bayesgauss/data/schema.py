@@ -31,7 +31,7 @@ class Schema:
 
     @property
     def features(self) -> FeatureMap | None:
-        """The map that hides the categorical columns from the Gaussians, if there are any."""
+        """The map that masks the categorical columns from the Gaussians, if there are any."""
         if not self.levels:
             return None
         # A column without observed levels keeps one, so that it is still marked as categorical.
@@ -77,12 +77,9 @@ def merge_schemas(a: Schema, b: Schema) -> Schema:
             f"{a.describe_column(min(differing))} is categorical in one part and numeric in "
             "another. Give it one dtype, or list it in categorical_features."
         )
-    levels = {
-        j: sort_levels(a, j, {*first_levels, *b.levels[j]}) for j, first_levels in a.levels.items()
-    }
-    return Schema(a.feature_count, a.columns or b.columns, levels, a.isolated).add_isolated(
-        b.isolated
-    )
+    levels = {j: sort_levels(a, j, {*a.levels[j], *b.levels[j]}) for j in a.levels}
+    merged = Schema(a.feature_count, a.columns or b.columns, levels, a.isolated)
+    return merged.add_isolated(b.isolated)
 
 
 def validate_columns(given: Schema, fitted: Schema, owner: str) -> None:

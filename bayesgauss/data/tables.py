@@ -68,15 +68,11 @@ def read_training_table(
         schema, indices = fitted, list(fitted.levels)
     else:
         indices = _select_categorical_columns(source, categorical_features)
-    if indices:
-        levels = {
-            j: sort_levels(
-                schema, j, {*schema.levels.get(j, ()), *_find_levels(source.get_column(j))}
-            )
-            for j in indices
-        }
-        schema = dataclasses.replace(schema, levels=levels)
-    return _encode_table(source, schema)
+    levels = {}
+    for index in indices:
+        distinct = _find_levels(source.get_column(index))
+        levels[index] = sort_levels(schema, index, {*schema.levels.get(index, ()), *distinct})
+    return _encode_table(source, dataclasses.replace(schema, levels=levels))
 
 
 def read_table(X: Any, schema: Schema, owner: str) -> Table:
@@ -167,7 +163,7 @@ def _open_frame(frame: nw.DataFrame, min_rows: int) -> _Source:
             values = native.array
         else:
             values = series.to_numpy()
-            if values.dtype.kind in "OUT" and _find_text(values) is not None:
+            if values.dtype.kind in "OUT" and _has_text(values):
                 text.add(index)
         columns.append(values)
     schema = Schema(len(columns), tuple(frame.columns))
@@ -200,24 +196,20 @@ def _validate_array(X: Any, min_rows: int) -> np.ndarray:
     )
 
 
-def _find_text(values: _Column) -> int | None:
-    """Return the first row that holds text."""
-    return next((row for row, value in enumerate(values) if isinstance(value, str | bytes)), None)
+def _has_text(values: _Column) -> bool:
+    return any(isinstance(value, str | bytes) for value in values)
 
 
 def _factorize(values: _Column) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's index, or −1 if it is missing, into the distinct values as objects."""
-    codes, found = pd.factorize(values.astype(object) if isinstance(values, np.ndarray) else values)
-    return codes, np.fromiter(found.tolist(), object, len(found))
+    values = values.astype(object) if isinstance(values, np.ndarray) else values
+    codes, distinct = pd.factorize(values)
+    return codes, np.fromiter(distinct.tolist(), object, len(distinct))
 
 
-def _find_levels(values: _Column) -> list[Hashable]:
-    levels = _factorize(values)[1]
-    return [
-        level.item() if isinstance(level, np.generic) else level
-        for level in levels
-        if not pd.isna(level)
-    ]
+def _find_levels(values: _Column) -> set[Hashable]:
+    distinct = _factorize(values)[1]
+    return {x.item() if isinstance(x, np.generic) else x for x in distinct if not pd.isna(x)}
 
 
 def _select_categorical_columns(source: _Source, categorical_features: Any) -> list[int]:
@@ -282,7 +274,7 @@ def _convert_to_numbers(values: _Column, schema: Schema, index: int) -> Float[np
         raise ValueError(f"{name} holds dates or durations, not numbers. {_REMEDY}")
     if values.dtype.kind in "OUST":
         values = values.astype(object)
-        if _find_text(values) is not None:
+        if _has_text(values):
             rows = np.flatnonzero([isinstance(value, str | bytes) for value in values])
             row = rows[pd.isna(pd.to_numeric(values[rows], errors="coerce")).argmax()]
             raise ValueError(
@@ -298,46 +290,32 @@ def _convert_to_numbers(values: _Column, schema: Schema, index: int) -> Float[np
         raise type(error)(f"{name} is not numeric: {error}. {_REMEDY}") from None
 
 
-def _validate_level_type(found: Any, schema: Schema, index: int) -> None:
+def _encode_levels(values: _Column, schema: Schema, index: int) -> Float[np.ndarray, "N"]:
+    """Return the code of each of a column's values; NaN for an unknown or missing one."""
+    inverse, distinct = _factorize(values)
     levels = schema.levels[index]
-    if (
-        len(found)
-        and levels
-        and not {isinstance(x, str) for x in found} & {isinstance(x, str) for x in levels}
-    ):
+    is_text = {isinstance(x, str) for x in distinct}
+    if is_text and levels and is_text.isdisjoint(isinstance(x, str) for x in levels):
         raise ValueError(
-            f"{schema.describe_column(index)} holds {found[0]!r}, but its levels are like "
+            f"{schema.describe_column(index)} holds {distinct[0]!r}, but its levels are like "
             f"{levels[0]!r}. Convert it to the type that it had in fit."
         )
-
-
-def _match_levels(distinct: Any, schema: Schema, index: int) -> Float[np.ndarray, "L"]:
-    """Return the code of each of a column's distinct values; NaN for an unknown one."""
-    _validate_level_type(distinct, schema, index)
-    levels = schema.levels[index]
     # A fraction may come in float32, as in a JAX array, where the fit had float64, or the reverse.
     known = {_round_to_float32(level): code for code, level in enumerate(levels)}
     known |= {level: code for code, level in enumerate(levels)}
-    codes = np.array(
-        [known.get(x, known.get(_round_to_float32(x), np.nan)) for x in distinct], float
-    )
-    if len(codes) and np.isnan(codes).all():
+    codes = [known.get(x, known.get(_round_to_float32(x), np.nan)) for x in distinct]
+    if codes and np.isnan(codes).all():
         warnings.warn(
             f"{schema.describe_column(index)} has none of its training levels, so all of its "
             f"values, such as {distinct[0]!r}, count as missing. Its levels are like {levels[:3]}.",
             stacklevel=2,
         )
-    return codes
+    return np.array([*codes, np.nan])[inverse]
 
 
 def _round_to_float32(level: Any) -> Any:
     is_fraction = isinstance(level, float) and np.isfinite(level) and not level.is_integer()
     return float(np.float32(level)) if is_fraction else level
-
-
-def _encode_levels(values: _Column, schema: Schema, index: int) -> Float[np.ndarray, "N"]:
-    codes, distinct = _factorize(values)
-    return np.append(_match_levels(distinct, schema, index), np.nan)[codes]
 
 
 @device_kernel
@@ -349,18 +327,13 @@ def _look_up_levels(X: Array, column: Array, distinct: Array, codes: Array) -> F
     return xp.set_at(X, (slice(None), column), xp.where(is_known, codes[index], xp.nan))
 
 
-def _encode_on_device(source: _Source, schema: Schema) -> Float[Array, "N D"]:
-    X = source.array
-    for index in schema.levels:
-        padded = np.sort(source.get_column(index).astype(float))
-        X = _look_up_levels(X, index, padded, _encode_levels(padded, schema, index))
-    return X
-
-
 def _encode_table(source: _Source, schema: Schema) -> Table:
     array = source.array
     if is_jax_array(array):
-        return Table(_encode_on_device(source, schema) if schema.levels else array, schema)
+        for index in schema.levels:
+            padded = np.sort(source.get_column(index).astype(float))
+            array = _look_up_levels(array, index, padded, _encode_levels(padded, schema, index))
+        return Table(array, schema)
     if array is not None and not schema.levels and array.dtype.kind in "fiub":
         return Table(array, schema)
     values = np.empty((len(source.get_column(0)), schema.feature_count), order="F")

@@ -11,12 +11,7 @@ import pandas as pd
 from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.data.labels import Labels
 from bayesgauss.data.limits import validate_magnitudes
-from bayesgauss.data.rows import (
-    LabeledRows,
-    count_missing_values,
-    find_observed_extremes,
-    has_unlabeled_rows,
-)
+from bayesgauss.data.rows import LabeledRows, count_missing_values, find_observed_extremes
 from bayesgauss.data.schema import Schema, Table
 from bayesgauss.data.tables import mask_isolated_values
 from bayesgauss.fitting.settings import Settings
@@ -48,7 +43,8 @@ def omit_incomplete_rows(rows: LabeledRows, schema: Schema) -> LabeledRows:
 def _find_latent_variables(summary: Summary, rows: LabeledRows) -> frozenset[LatentVariable]:
     """Raise ``ValueError`` for an infinity."""
     latent: set[LatentVariable] = set()
-    if has_unlabeled_rows(rows, len(summary.classes)):
+    is_unlabeled = rows.labels == len(summary.classes)
+    if is_unlabeled.any() and rows.weights[is_unlabeled].any():
         latent.add("label")
     # The statistics show a NaN or an infinity only in the rows that they include.
     skips_rows = latent or summary.row_count != len(rows.labels)
@@ -59,31 +55,18 @@ def _find_latent_variables(summary: Summary, rows: LabeledRows) -> frozenset[Lat
     return frozenset(latent)
 
 
-def _screen_rows(
-    settings: Settings,
-    summary: Summary,
-    rows: LabeledRows,
-    latent: frozenset[LatentVariable],
-    is_batch: bool,
-) -> list[IsolatedValue]:
-    minimum, maximum = summary.statistics.minimum, summary.statistics.maximum
-    if latent:
-        minimum, maximum = find_observed_extremes(rows, summary.schema)
-    validate_magnitudes(minimum, maximum, summary.schema)
-    if settings.keeps_isolated_values:
-        return []
-    return find_isolated_values(rows, minimum, maximum, is_batch=is_batch)
-
-
 @np.errstate(all="ignore")
 def summarize_table(
     settings: Settings, classes: Labels, schema: Schema, rows: LabeledRows
 ) -> tuple[Summary, LabeledRows, frozenset[LatentVariable]]:
     """Summarise all training rows. Return them too, on the host if they have latent variables."""
     summary = summarize_rows(settings, classes, schema, rows, is_batch=False)
+    extremes = summary.statistics.minimum, summary.statistics.maximum
     if latent := _find_latent_variables(summary, rows):
         rows = rows._replace(values=copy_to_host(rows.values))
-    if not (isolated := _screen_rows(settings, summary, rows, latent, is_batch=False)):
+        extremes = find_observed_extremes(rows, schema)
+    validate_magnitudes(*extremes, schema)
+    if settings.keeps_isolated_values or not (isolated := find_isolated_values(rows, *extremes)):
         return summary, rows, latent
     schema = add_to_schema(schema, isolated)
     is_row_omitted = summary.statistics.factor is not None and not latent  # EM needs the dense form
@@ -96,14 +79,16 @@ def summarize_table(
     return summarize_rows(settings, classes, schema, rows, is_batch=False), rows, latent
 
 
-def _omit_isolated_rows(
-    settings: Settings, summary: Summary, rows: LabeledRows, isolated: list[IsolatedValue]
-) -> Summary:
-    if not isolated:
-        return summary
-    schema = add_to_schema(summary.schema, isolated)
-    rows = omit_incomplete_rows(rows, schema)
-    return summarize_rows(settings, summary.classes, schema, rows, is_batch=True)
+def _screen_batch(
+    settings: Settings, summary: Summary, rows: LabeledRows, other: OtherRows | None = None
+) -> Batch:
+    """Summarise ``rows`` again without those that have isolated values, if there are any."""
+    extremes = summary.statistics.minimum, summary.statistics.maximum
+    if isolated := find_isolated_values(rows, *extremes, other, is_batch=True):
+        schema = add_to_schema(summary.schema, isolated)
+        rows = omit_incomplete_rows(rows, schema)
+        summary = summarize_rows(settings, summary.classes, schema, rows, is_batch=True)
+    return Batch(summary, isolated)
 
 
 @np.errstate(all="ignore")
@@ -126,8 +111,10 @@ def summarize_batch(
             "batches cannot infer its class. Use fit, which sees all rows at once, or drop the "
             "unlabelled rows."
         )
-    isolated = _screen_rows(settings, summary, rows, latent, is_batch=True)
-    return Batch(_omit_isolated_rows(settings, summary, rows, isolated), isolated)
+    validate_magnitudes(summary.statistics.minimum, summary.statistics.maximum, schema)
+    if settings.keeps_isolated_values:
+        return Batch(summary, [])
+    return _screen_batch(settings, summary, rows)
 
 
 def _screen_beside(
@@ -139,10 +126,9 @@ def _screen_beside(
     other_rows = OtherRows(
         beside.minimum, beside.maximum, beside.count, row_count, other.schema.isolated
     )
-    extremes = statistics.minimum, statistics.maximum
     is_small = (summary.row_count or 0) <= 2 * MIN_DISTINCT_COUNT  # its own screen was weak
-    is_suspect = is_small or other_rows.find_distant_columns(*extremes).any()
-    if settings.keeps_isolated_values or reservoir is None or not is_suspect:
+    is_distant = other_rows.find_distant_columns(statistics.minimum, statistics.maximum).any()
+    if settings.keeps_isolated_values or reservoir is None or not (is_small or is_distant):
         return Batch(summary, [])
     screened = reservoir.rows if rows is None else rows
     if summary.schema.isolated:
@@ -150,12 +136,11 @@ def _screen_beside(
     if not np.isclose(screened.weights.sum(), statistics.count.sum(), rtol=1e-9, atol=0):
         return Batch(summary, [])
     count = pd.Series(beside.count, other.classes).reindex(summary.classes, fill_value=0)
-    isolated = find_isolated_values(
-        screened, *extremes, other_rows._replace(class_weight=count.to_numpy()), is_batch=True
-    )
+    other_rows = other_rows._replace(class_weight=count.to_numpy())
+    summary, isolated = _screen_batch(settings, summary, screened, other_rows)
     if rows is None:
         isolated = [each._replace(location="one of the parts") for each in isolated]
-    return Batch(_omit_isolated_rows(settings, summary, screened, isolated), isolated)
+    return Batch(summary, isolated)
 
 
 @np.errstate(all="ignore")

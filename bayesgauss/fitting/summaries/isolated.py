@@ -14,8 +14,8 @@ from bayesgauss.backend.compilation import device_reduction
 from bayesgauss.data.rows import LabeledRows, gather_rows
 from bayesgauss.data.schema import Schema
 
-MIN_GAP_RATIO = 100  # to the range of the other values; on real data it stays under 20
-MIN_DISTINCT_COUNT = 12  # with fewer distinct values, a gap is isolating only for rare ones
+MIN_SEPARATION_RATIO = 100  # to the range of the other values; on real data it stays under 20
+MIN_DISTINCT_COUNT = 12  # with fewer distinct values, only rare ones can be isolated
 _MAX_VALUE_COUNT = 3  # at each end of a column
 _SCREENED_ROW_COUNT = 48
 _LIBRARY_DIRECTORIES = str(Path(__file__).parents[2]), *np.__path__  # a warning names their caller
@@ -40,7 +40,7 @@ class OtherRows(NamedTuple):
         """Flag the columns in which values with these extremes may be isolated from them."""
         span = self.maximum - self.minimum
         distance = np.maximum(maximum - self.maximum, self.minimum - minimum)
-        return (span > 0) & (distance > MIN_GAP_RATIO * span)
+        return (span > 0) & (distance > MIN_SEPARATION_RATIO * span)
 
 
 def _screen_columns(
@@ -51,11 +51,11 @@ def _screen_columns(
     indices = np.arange(0, row_count, 1 + row_count // _SCREENED_ROW_COUNT)
     indices = indices if rows.weight is None else indices[rows.weight[indices] > 0]
     values = np.concatenate([gather_rows(rows.values, indices).T, np.c_[minimum, maximum]], axis=1)
-    gaps = np.fmax(np.diff(np.sort(values)), 0)
-    gaps.sort()
-    smallest_gap = np.where(gaps > 0, gaps, np.inf).min(1)
-    inner_range = np.maximum(gaps[:, : -2 * _MAX_VALUE_COUNT].sum(1), smallest_gap)
-    return maximum - minimum > MIN_GAP_RATIO * inner_range
+    distances = np.fmax(np.diff(np.sort(values)), 0)
+    distances.sort()
+    min_distance = np.where(distances > 0, distances, np.inf).min(1)
+    inner_range = np.maximum(distances[:, : -2 * _MAX_VALUE_COUNT].sum(1), min_distance)
+    return maximum - minimum > MIN_SEPARATION_RATIO * inner_range
 
 
 def _find_inner_range(
@@ -68,9 +68,10 @@ def _find_inner_range(
         if stop - start < 2:
             continue
         low, high, inner = distinct[start], distinct[stop - 1], counts[start:stop]
-        gap = np.abs(np.r_[distinct[:start] - low, distinct[stop:] - high]).min()
+        separation = np.abs(np.r_[distinct[:start] - low, distinct[stop:] - high]).min()
         is_rare = MIN_DISTINCT_COUNT * (counts.sum() - inner.sum()) <= inner.sum() - inner.max()
-        if gap > MIN_GAP_RATIO * (high - low) and (is_rare or len(distinct) >= MIN_DISTINCT_COUNT):
+        is_separated = separation > MIN_SEPARATION_RATIO * (high - low)
+        if is_separated and (is_rare or len(distinct) >= MIN_DISTINCT_COUNT):
             return low, high
     return None
 
@@ -91,30 +92,27 @@ def find_isolated_values(
 
     In a batch, a class's only row may be the first of many like it, so its values are kept.
     """
-    isolated, is_suspect = [], _screen_columns(rows, minimum, maximum)
-    other_count = np.zeros(0) if other is None else other.class_weight
-    if other is not None:
-        is_suspect |= other.find_distant_columns(minimum, maximum)
-    for column in np.flatnonzero(is_suspect):
+    other = other or OtherRows(np.zeros_like(minimum), np.zeros_like(maximum), np.zeros(0), 0, {})
+    spaced_count = min(other.row_count, MIN_DISTINCT_COUNT)
+    is_distant = other.find_distant_columns(minimum, maximum)
+    isolated = []
+    for column in np.flatnonzero(is_distant | _screen_columns(rows, minimum, maximum)):
         values = np.where(rows.weights > 0, _gather_column(rows.values, column), np.nan)
         is_observed = ~np.isnan(values)
-        known = values[is_observed]
-        if other is not None:  # evenly spaced values stand for its rows
-            extremes = other.minimum[column], other.maximum[column]
-            known = np.r_[known, np.linspace(*extremes, min(other.row_count, MIN_DISTINCT_COUNT))]
+        # Evenly spaced values stand for the other rows.
+        spaced = np.linspace(other.minimum[column], other.maximum[column], spaced_count)
+        known = np.r_[values[is_observed], spaced]
         if (inner := _find_inner_range(*np.unique(known, return_counts=True))) is None:
             continue
-        size = np.bincount(rows.labels, is_observed, len(other_count))
-        size[: len(other_count)] += other_count
+        size = np.bincount(rows.labels, is_observed, len(other.class_weight))
+        size[: len(other.class_weight)] += other.class_weight
         for is_outside in (values < inner[0], values > inner[1]):
             count = np.bincount(rows.labels, is_outside, len(size))
-            if (
-                (count > (0 if is_batch else 1)) & (2 * count > size)
-            ).any():  # most of a class: signal
-                continue
+            if ((count > (0 if is_batch else 1)) & (2 * count > size)).any():
+                continue  # values that most of a class has are signal
             indices = np.flatnonzero(is_outside)
             distinct, first = np.unique(values[indices], return_index=True)
-            earlier = () if other is None else other.isolated.get(int(column), ())
+            earlier = other.isolated.get(int(column), ())
             if len({*earlier, *distinct.tolist()}) > max(len(earlier), _MAX_VALUE_COUNT):
                 continue  # so many values show that the column's range has moved
             for value, row in zip(distinct.tolist(), indices[first].tolist(), strict=True):
@@ -137,8 +135,9 @@ def warn_of_isolated_values(
     effect = "Its rows are left out of the fit, and it" if is_row_omitted else "It"
     others = f" So do {len(isolated) - 1} more such values." if len(isolated) > 1 else ""
     warnings.warn(
-        f"{schema.describe_column(column)} is {value:.10g} in {location}, over {MIN_GAP_RATIO} "
-        f"times the range of its other values away from them. {effect} counts as a missing value, "
-        f"also in predictions.{others} To keep such values, pass isolated_values='keep'.",
+        f"{schema.describe_column(column)} is {value:.10g} in {location}, over "
+        f"{MIN_SEPARATION_RATIO} times the range of its other values away from them. {effect} "
+        f"counts as a missing value, also in predictions.{others} To keep such values, pass "
+        "isolated_values='keep'.",
         skip_file_prefixes=_LIBRARY_DIRECTORIES,
     )

@@ -49,7 +49,7 @@ class _Part:
 def _compact_part(rows: LabeledRows, priority: np.ndarray, limit: int) -> _Part:
     """Merge the rows of equal priority, and copy those of the lowest."""
     first, weight = np.empty(0, int), np.empty(0)
-    # By class, the priority past which a row cannot be kept. It spares sorting most rows.
+    # By class, the priority past which a row cannot be kept. So most rows are not sorted.
     cutoff = np.full(int(rows.labels.max(initial=0)) + 1, np.iinfo(np.uint64).max, np.uint64)
     for block in split_rows(len(priority), 8):
         added = block.start + np.flatnonzero(priority[block] <= cutoff[rows.labels[block]])
