@@ -98,9 +98,8 @@ def fit_batch(
     if force_tuning or _has_doubled(count, stream.tuned_at):
         stream = dataclasses.replace(stream, tuned_at=count)
         member = _tune_member(settings, summary, member, stream)
-    member = (
-        member if member.method == settings.method else member.copy_with(method=settings.method)
-    )
+    if member.method != settings.method:
+        member = member.copy_with(method=settings.method)
     stream = dataclasses.replace(stream, is_calibrated=settings.calibrate)
     warn_of_isolated_values(summary.schema, batch.isolated, is_row_omitted=True)
     return FitResult(summary, create_model(settings, summary, member), stream, saved_held_out)

@@ -38,10 +38,8 @@ def hash_rows(rows: LabeledRows) -> UInt64[np.ndarray, "N"]:
     for block, X in split_table(rows.values, 16 * rows.values.shape[1]):
         part = keys[block]
         part[:] = _hash_values(X)
-        for salt in (
-            rows.labels[block],
-            np.uint8(0) if rows.groups is None else rows.groups[block],
-        ):
+        groups = np.uint8(0) if rows.groups is None else rows.groups[block]
+        for salt in (rows.labels[block], groups):
             part += salt.astype(np.uint64) + np.uint64(1)
             part *= _MIXING_MULTIPLIER
             part ^= part >> 29

@@ -46,9 +46,7 @@ class TrainingSample:
     @cached_property
     def class_sizes(self) -> Int[np.ndarray, "K"]:
         """The number of distinct rows of each class."""
-        return np.bincount(self.rows.labels, minlength=len(self.class_weight))[
-            : len(self.class_weight)
-        ]
+        return np.bincount(self.rows.labels, minlength=len(self.class_weight) + 1)[:-1]
 
     @cached_property
     def folds(self) -> Int[np.ndarray, "N"]:
@@ -67,10 +65,8 @@ class TrainingSample:
         if rows.groups is None:
             count[rows.labels == class_count] = 0
         weight = rows.weights - count * self.removed
-        before, after = (
-            np.bincount(rows.labels, each, class_count)[:class_count]
-            for each in (rows.weights, weight)
-        )
+        before = np.bincount(rows.labels, rows.weights, class_count + 1)[:-1]
+        after = np.bincount(rows.labels, weight, class_count + 1)[:-1]
         class_weight = self.class_weight * (after / replace_zeros(before))
         return dataclasses.replace(
             self, rows=rows._replace(weight=weight), class_weight=class_weight
