@@ -42,6 +42,7 @@ from bayesgauss.core.shrinkage import (
 )
 from bayesgauss.core.statistics import ClassStatistics, select_center
 from bayesgauss.core.structure import (
+    Matrices,
     Structure,
     compute_log_determinant,
     compute_whitener,
@@ -64,7 +65,6 @@ class Downdate:
     posterior: Posterior  # only for counts and sizes; it holds no scale
     df: Float[Array, "C L"]
     log_det: Float[Array, "C L"]
-    pooling: Float[Array, "L"] | None  # the multiple of each scatter that is in the prior's scale
     center: Float[Array, "D"]
     whitener: Float[Array, "D D"] | None
     location: Float[Array, "M D"]  # the means, centered and whitened
@@ -72,10 +72,44 @@ class Downdate:
     precision: Float[Array, "C L R"]
     complement: Float[Array, "L"] | None
     dimension: Float[Array, ""]
-    method: EstimationMethod = static()
+    method: EstimationMethod = static("predictive")
+    pooling: Float[Array, "L"] | None = None  # the multiple of each scatter in the prior's scale
     tail_df: Float[Array, ""] | None = None
     component_class: Int[Array, "M"] | None = None  # rows cannot be removed from a mixture
     discriminant: Discriminant | None = None  # with the whitener of Ψ, to marginalise
+
+
+def create_downdate(
+    posterior: Posterior,
+    whitener: Matrices,
+    basis: Array,
+    eigenvalues: Float[Array, "C R"],
+    strengths: Float[Array, "L"],
+) -> Downdate:
+    """Describe scale matrices Ψ = λT + S, for each λ in ``strengths``.
+
+    ``whitener`` is that of T, and ``basis`` diagonalises S with these ``eigenvalues`` relative to
+    T. In the low-rank form it is as ``diagonalize_factor`` gives it; otherwise it also whitens T.
+    """
+    xp, is_low_rank = get_backend(basis), posterior.factor is not None
+    center = select_center(posterior.mean)
+    location = posterior.mean - center
+    spectrum = xp.maximum(eigenvalues, 0)[:, None, :] + strengths[:, None]
+    # Ignored features have eigenvalue zero, and must not count towards a determinant.
+    log_det = xp.log(spectrum / strengths[:, None]).sum(2)
+    log_det = log_det + posterior.active_count * xp.log(strengths)
+    return Downdate(
+        posterior=dataclasses.replace(posterior, scale=None, factor=None),
+        df=posterior.df[:, None],
+        log_det=log_det + compute_log_determinant(whitener)[:, None],
+        center=center,
+        whitener=whitener[0] if is_low_rank else None,
+        location=whiten_vectors(whitener, location) if is_low_rank else location,
+        basis=basis,
+        precision=-1 / (spectrum * strengths[:, None]) if is_low_rank else 1 / spectrum,
+        complement=1 / strengths if is_low_rank else None,
+        dimension=posterior.active_count,
+    )
 
 
 class Removal(NamedTuple):
@@ -97,12 +131,9 @@ def _compute_inner_products(
     xp, basis, location = get_backend(X), downdate.basis, downdate.location
 
     def project_rows(rows: Array) -> Array:
-        is_diagonal = basis.ndim == 2
-        return (
-            basis[:, :, None] * xp.transpose_rows(rows)
-            if is_diagonal
-            else multiply_stack(basis, rows.T)
-        )
+        if basis.ndim == 2:
+            return basis[:, :, None] * xp.transpose_rows(rows)
+        return multiply_stack(basis, rows.T)
 
     offset, structure = whiten_vectors(basis, location), downdate.posterior.structure
     is_triangular = basis.ndim == 3 and downdate.discriminant is not None
@@ -140,6 +171,7 @@ class _Density(NamedTuple):
 
     coefficients: LogDensityCoefficients  # the constant includes the determinant
     distance: Float[Array, "M L B N"]
+    dimension: Float[Array, "#N"]
     has_rows: Bool[Array, "M L #N"]
 
 
@@ -174,7 +206,8 @@ def _create_density(downdate: Downdate, products: _Products, kappa: Array, df: A
     exists = (factor > 0) & (factor < xp.inf)  # an improper prior may leave no density
     constant = xp.where(exists, coefficients.constant, -xp.inf) - products.log_det / 2
     has_rows = exists & (kappa > posterior.prior_kappa)
-    return _Density(coefficients._replace(constant=constant), products.terms[0], has_rows)
+    coefficients = coefficients._replace(constant=constant)
+    return _Density(coefficients, products.terms[0], products.dimension, has_rows)
 
 
 def _subtract_outer_product(
@@ -210,13 +243,13 @@ def compute_leverage(
 
 
 def _evaluate_without_rows(
-    evaluate: Callable[[_Density, Array], Array],
+    evaluate: Callable[[_Density], Array],
     precautions: Precautions,
     downdate: Downdate,
     X: Float[Array, "N D"],
     removal: Removal,
 ) -> Float[Array, "K L N"]:
-    """Return ``evaluate(density, dimension)`` for each class's density without each row."""
+    """Return ``evaluate(density)`` for each class's density without each row."""
     xp, posterior, (labels, weight) = get_backend(X), downdate.posterior, removal
     structure, overflow_safe = posterior.structure, precautions.overflow_safe
     changes_others = structure.shared or downdate.pooling is not None
@@ -235,20 +268,17 @@ def _evaluate_without_rows(
     )
     true_class = _subtract_outer_product(structure, true_class, beta * (1 + pooling), overflow_safe)
     true_class = true_class._replace(terms=[true_class.terms[0] * xp.square(residual_scale)])
-    true_class_scores = evaluate(
-        _create_density(downdate, true_class, kappa, df), products.dimension
-    )
+    true_class_scores = evaluate(_create_density(downdate, true_class, kappa, df))
 
     if changes_others:
         beta = beta * (structure.shared + pooling)
         products = _subtract_outer_product(structure, products, beta, overflow_safe)
     df = df if structure.shared else downdate.df[:, :, None]
-    density = _create_density(downdate, products, posterior.kappa[:, None, None], df)
-    scores = evaluate(density, products.dimension)
+    scores = evaluate(_create_density(downdate, products, posterior.kappa[:, None, None], df))
     return xp.set_at(scores, (labels, slice(None), xp.arange(X.shape[0])), true_class_scores[0].T)
 
 
-def _compute_log_density(overflow_safe: bool, density: _Density, _: Array) -> Array:
+def _compute_log_density(overflow_safe: bool, density: _Density) -> Array:
     drop = compute_log_density_drop(density.coefficients, density.distance, overflow_safe)
     return density.coefficients.constant - drop
 
@@ -263,7 +293,7 @@ def compute_held_out_log_densities(
     posterior, classes = downdate.posterior, downdate.component_class
     products = _measure_rows(downdate, X, None, precautions.max_missing)
     kappa, df = posterior.kappa[:, None, None], downdate.df[:, :, None]
-    scores = evaluate(_create_density(downdate, products, kappa, df), products.dimension)
+    scores = evaluate(_create_density(downdate, products, kappa, df))
     if classes is None:
         return scores.T
     scores += compute_log_component_weight(posterior.count, classes)[:, None, None]
@@ -275,10 +305,10 @@ def compute_held_out_outlier_scores(
 ) -> Float[Array, "N L K"]:
     """Return the outlier scores of removed rows; infinite under a class without rows."""
 
-    def evaluate_score(density: _Density, dimension: Array) -> Array:
+    def evaluate_score(density: _Density) -> Array:
         coefficients, structure = density.coefficients, downdate.posterior.structure
         drop = compute_log_density_drop(coefficients, density.distance, precautions.overflow_safe)
-        score = compute_outlier_score(structure, coefficients, drop, dimension)
+        score = compute_outlier_score(structure, coefficients, drop, density.dimension)
         return get_backend(score).where(density.has_rows, score, float("inf"))
 
     return _evaluate_without_rows(evaluate_score, precautions, downdate, X, removal).T
@@ -303,9 +333,7 @@ def prepare_strengths(
         statistics, target, strengths[0] * diagonal_share / unit_weight
     )
     covariance = compute_prior_covariance(posterior, target, diagonal_share)
-    whitener, shared_whitener = compute_whitener(covariance, posterior.active), None
-    center = select_center(posterior.mean)
-    location = posterior.mean - center
+    whitener = compute_whitener(covariance, posterior.active)
     if not structure.dense:
         eigenvalues, basis = posterior.scale * xp.square(whitener), whitener
     elif posterior.factor is None:
@@ -313,30 +341,14 @@ def prepare_strengths(
         eigenvalues, vectors = xp.eigh(whitened)
         basis = multiply_stack(vectors.mT, whitener[0])
     else:
-        shared_whitener, location = whitener[0], whiten_vectors(whitener, location)
-        eigenvalues, basis = diagonalize_factor(posterior.factor, shared_whitener)
-    spectrum = xp.maximum(eigenvalues, 0)[:, None, :] + strengths[:, None]
-    is_low_rank, (null_dimension, log_jacobian) = shared_whitener is not None, null_space
-    # Ignored features have eigenvalue zero, and must not count towards a determinant.
-    log_det = xp.log(spectrum).sum(2) + (posterior.active_count - spectrum.shape[2]) * xp.log(
-        strengths
-    )
-    log_det = log_det + null_dimension * xp.log(strengths * diagonal_share) + log_jacobian
-    return Downdate(
-        posterior=drop_scale(posterior),
-        df=posterior.df[:, None] + compute_prior_df(posterior, strengths),
-        log_det=log_det + compute_log_determinant(whitener),
+        eigenvalues, basis = diagonalize_factor(posterior.factor, whitener[0])
+    downdate = create_downdate(posterior, whitener, basis, eigenvalues, strengths)
+    null_dimension, log_jacobian = null_space
+    null_log_det = null_dimension * xp.log(strengths * diagonal_share) + log_jacobian
+    return dataclasses.replace(
+        downdate,
+        df=downdate.df + compute_prior_df(posterior, strengths),
+        log_det=downdate.log_det + null_log_det,
+        dimension=downdate.dimension + null_dimension,
         pooling=strengths * (1 - diagonal_share) / posterior.count.sum(),
-        center=center,
-        whitener=shared_whitener,
-        location=location,
-        basis=basis,
-        precision=-1 / (spectrum * strengths[:, None]) if is_low_rank else 1 / spectrum,
-        complement=1 / strengths if is_low_rank else None,
-        dimension=posterior.active_count + null_dimension,
-        method="predictive",
     )
-
-
-def drop_scale(posterior: Posterior) -> Posterior:
-    return dataclasses.replace(posterior, scale=None, factor=None)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from bayesgauss.backend.compilation import Operand
-from bayesgauss.core.discriminant import compute_correction_log_determinant
 from bayesgauss.core.features import find_levels, sum_by_column, sum_level_terms
 from bayesgauss.core.leave_one_out import (
     MIN_REMAINING_DETERMINANT,
@@ -19,18 +18,12 @@ from bayesgauss.core.leave_one_out import (
     compute_held_out_log_densities,
     compute_held_out_outlier_scores,
     compute_leverage,
-    drop_scale,
+    create_downdate,
     subtract_weight,
 )
-from bayesgauss.core.scoring import Precautions
 from bayesgauss.core.shrinkage import Shrinkage
-from bayesgauss.core.statistics import ClassStatistics
-from bayesgauss.core.structure import (
-    compute_log_determinant,
-    get_diagonal,
-    replace_zeros,
-    whiten_vectors,
-)
+from bayesgauss.core.statistics import ClassStatistics, merge_statistics
+from bayesgauss.core.structure import get_diagonal
 from bayesgauss.data.labels import FOLD_COUNT
 from bayesgauss.data.rows import LabeledRows, select_rows
 from bayesgauss.data.schema import Schema, Table
@@ -49,58 +42,34 @@ _CLOSED_FORMS = {
 
 
 def _prepare_downdate(member: Member) -> Downdate:
-    posterior, (whitener, correction), scorer = (
-        member.posterior,
-        member.factorization,
-        member.scorer,
-    )
-    pooling, log_det = None, compute_log_determinant(whitener)
+    posterior, (whitener, correction) = member.posterior, member.factorization
+    basis, eigenvalues = whitener, np.zeros(whitener.shape[:2])
+    if correction is not None:  # invert the scaling in ``factorize_scale``
+        eigenvalues = 1 / (1 - np.vecdot(correction, correction)) - 1
+        basis = correction * np.sqrt(1 + eigenvalues)[:, :, None]
+    pooling = None
     if isinstance(prior := member.prior, Shrinkage):
         pooling = np.array([prior.strength * (1 - prior.diagonal_share) / posterior.count.sum()])
-    basis = whitener if correction is None else correction
-    downdate = Downdate(
-        posterior=drop_scale(posterior),
-        df=posterior.df[:, None],
-        log_det=log_det[:, None],
-        pooling=pooling,
-        center=scorer.center,
-        whitener=None,
-        location=scorer.location,
-        basis=basis,
-        precision=np.ones((len(basis), 1, basis.shape[1])),
-        complement=None,
-        dimension=posterior.active_count,
-        method=member.method,
-        discriminant=dataclasses.replace(scorer.discriminant, whitener=whitener),
-    )
-    if correction is None:
-        return downdate
     return dataclasses.replace(
-        downdate,
-        log_det=(log_det + compute_correction_log_determinant(correction))[:, None],
-        whitener=whitener[0],
-        location=whiten_vectors(whitener, scorer.location),
-        precision=-downdate.precision,
-        complement=np.ones(1),
+        create_downdate(posterior, whitener, basis, eigenvalues, np.ones(1)),
+        method=member.method,
+        pooling=pooling,
+        discriminant=dataclasses.replace(member.discriminant, whitener=whitener),
     )
-
-
-def _call_kernel(kernel: Callable, precautions: Precautions, *arguments: Any) -> np.ndarray:
-    return kernel(precautions, *arguments)[:, 0]  # under the only prior
 
 
 def _apply_closed_form(kernel: Callable, member: Member, rows: LabeledRows) -> np.ndarray:
     operand, statistics = Operand(_prepare_downdate(member)), member.statistics
     class_count, feature_count = statistics.mean.shape
     return score_rows(
-        _call_kernel,
+        operator.call,
         kernel,
         (operand, operand),
         Table(rows.values, Schema(feature_count)),
         Removal(rows.labels, rows.weights),
         cost=RowCost(class_count * operand.host.basis.shape[1] + feature_count, 256),
         dense=statistics.structure.dense,
-    )
+    )[:, 0]  # under the only prior
 
 
 def compute_level_terms(member: Member, rows: LabeledRows) -> Float[np.ndarray, "N K"]:
@@ -150,14 +119,13 @@ def _remove_rows(statistics: ClassStatistics, rows: LabeledRows) -> ClassStatist
     count = subtract_weight(statistics.count, part.count)
     if not count.any():
         return statistics
-    ratio, difference = part.count / replace_zeros(count) * (count > 0), statistics.mean - part.mean
-    between = statistics.structure.compute_outer(statistics.count * ratio, difference)
-    scatter = statistics.scatter - part.scatter - between
+    negated = dataclasses.replace(part, count=count - statistics.count, scatter=-part.scatter)
+    rest = merge_statistics(statistics, negated)
     # What remains of a variance after cancellation is rounding error.
-    is_kept = get_diagonal(scatter) > 1e-10 * get_diagonal(statistics.scatter)
-    scatter = scatter * (is_kept[:, :, None] * is_kept[:, None] if scatter.ndim == 3 else is_kept)
-    mean = (statistics.mean + ratio[:, None] * difference) * (count[:, None] > 0)
-    rest = dataclasses.replace(statistics, count=count, mean=mean, scatter=scatter)
+    is_kept = get_diagonal(rest.scatter) > 1e-10 * get_diagonal(statistics.scatter)
+    mask = is_kept[:, :, None] * is_kept[:, None] if rest.structure.dense else is_kept
+    mean = rest.mean * (count[:, None] > 0)
+    rest = dataclasses.replace(rest, mean=mean, scatter=rest.scatter * mask)
     before, after = (_compute_total_scatter(each)[1] for each in (statistics, rest))
     maximum = np.where(after > 1e-20 * before, rest.maximum, rest.minimum)
     return dataclasses.replace(rest, maximum=maximum)
