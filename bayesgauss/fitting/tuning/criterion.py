@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -25,14 +24,6 @@ _DEFAULT_STRENGTH = 20
 _MAX_FEW_ROWS = 10
 
 
-class RowScores(NamedTuple):
-    """Held-out discriminants by row and strength, reduced to what the criterion needs."""
-
-    true_class: Float[Array, "N L"]
-    other_classes: Float[Array, "N L"]  # their log-sum-exp
-    concentration: Float[Array, "N L"]  # the sum of their squared shares
-
-
 def get_targets(structure: Structure) -> tuple[int, ...]:
     """Return the values of ``by_range`` under which γ is worth searching.
 
@@ -47,14 +38,8 @@ def list_settings(structure: Structure) -> list[tuple[float, int]]:
     return list(dict.fromkeys([(1.0, 0), *searched]))
 
 
-def create_strengths(total_weight: Array, unit_weight: Array, count: int = STRENGTH_COUNT) -> Array:
-    xp = get_backend(total_weight, unit_weight)
-    ratio = xp.maximum(_MAX_STRENGTH_PER_ROW * total_weight / unit_weight, 1) / 0.1
-    return 0.1 * unit_weight * ratio ** np.linspace(0, 1, count)
-
-
 @cache
-def get_interpolation(count: int) -> Float[np.ndarray, "F L"]:
+def _get_interpolation(count: int) -> Float[np.ndarray, "F L"]:
     """Return the matrix that interpolates the strengths' losses onto a finer grid."""
     knots = np.arange(count)
     return CubicSpline(knots, np.eye(count))(np.linspace(0, knots[-1], 8 * knots[-1] + 1))
@@ -66,39 +51,40 @@ def score_held_out_rows(
     labels: Int[Array, "N"],
     removal: Removal | None,
     offset: Float[Array, "N K"],
-) -> Float[Array, "N 3 L"]:
-    """Return the fields of ``RowScores``. ``offset`` adds class priors and categorical factors."""
-    xp = get_backend(X)
-    scores = (
-        compute_held_out_log_densities(Precautions(), downdate, X, removal).T + offset.T[:, None]
-    )
+) -> Float[Array, "N 4 L"]:
+    """Reduce held-out discriminants to the four terms that ``compute_criterion`` needs.
+
+    They are the true class's score, the others' log-sum-exp, the sum of the others' squared
+    proportions, and the fraction of its own covariance's weight that the row takes with it.
+    ``offset`` adds class priors and categorical factors.
+    """
+    xp, posterior = get_backend(X), downdate.posterior
+    scores = compute_held_out_log_densities(Precautions(), downdate, X, removal).T
+    scores = scores + offset.T[:, None]
     true_class = (labels, slice(None), xp.arange(X.shape[0]))
     true_score, others = scores[true_class], xp.set_at(scores, true_class, -xp.inf)
     largest = others.max(0)
     odds = xp.exp(others - xp.where(largest > -xp.inf, largest, 0))
     total = odds.sum(0)
     concentration = xp.einsum("kln,kln->ln", odds, odds) / replace_zeros(total * total)
-    return xp.stack([true_score, (largest + xp.log(total)).T, concentration.T], axis=1)
+    removed = xp.zeros_like(true_score)
+    if removal is not None and not posterior.structure.shared:
+        removed += (removal.weight / replace_zeros(posterior.count)[labels])[:, None]
+    return xp.stack([true_score, (largest + xp.log(total)).T, concentration.T, removed], axis=1)
 
 
 def compute_criterion(
-    scores: RowScores,
-    weight: Float[Array, "N"],
-    removed_fraction: Float[Array, "N"],
-    dimension: Array,
-    benchmark: Array,
+    scores: Float[Array, "N 4 L"], weight: Float[Array, "N"], dimension: Array, benchmark: Array
 ) -> tuple[Float[Array, "L"], Array]:
     """Return Brier + log loss / 2 + NLL / (2 d √m) by strength, and the least NLL.
 
     NLL is the mean negative log-likelihood −log p(x, y); ``benchmark`` is one that other settings
-    reach. ``removed_fraction`` is the part of its class's own covariance that a row takes with it.
+    reach.
     """
-    xp, fraction = get_backend(scores.true_class), weight / weight.sum()
-    true_score = xp.where(
-        xp.isfinite(scores.true_class),
-        scores.true_class,
-        -1e300 if weight.dtype == "float64" else -1e30,
-    )
+    xp, fraction = get_backend(scores), weight / weight.sum()
+    true_score, other_classes, concentration, removed_fraction = scores.swapaxes(0, 1)
+    min_score = -1e300 if weight.dtype == "float64" else -1e30
+    true_score = xp.where(xp.isfinite(true_score), true_score, min_score)
     typical = xp.sort(true_score, axis=0)[len(true_score) // 2]
     negative_log_likelihood = -xp.matmul(
         fraction, xp.maximum(true_score, typical - 100 - 20 * dimension)
@@ -107,35 +93,39 @@ def compute_criterion(
     # has just lost a row wins for that reason alone. Take that advantage back.
     stronger = xp.minimum.accumulate(negative_log_likelihood[::-1])[::-1]
     excess = negative_log_likelihood - xp.minimum(stronger, benchmark)
-    margin = scores.other_classes - true_score + 2 * excess * removed_fraction[:, None]
+    margin = other_classes - true_score + 2 * excess * removed_fraction
     log_loss = xp.logaddexp(0, xp.clip(xp.nan_to_num(margin), -2 * MAX_LOG_LOSS, MAX_LOG_LOSS))
-    brier = xp.square(xp.expm1(-log_loss)) * (1 + xp.nan_to_num(scores.concentration))
+    brier = xp.square(xp.expm1(-log_loss)) * (1 + xp.nan_to_num(concentration))
     density_term = negative_log_likelihood / (2 * xp.maximum(dimension, 1) * xp.sqrt(weight.sum()))
     return xp.matmul(fraction, brier + log_loss / 2) + density_term, negative_log_likelihood.min()
 
 
-def refine_curve(losses: Float[Array, "L"]) -> Float[Array, "F"]:
-    xp = get_backend(losses)
-    losses = xp.where(xp.isfinite(losses), losses, 1e9)
-    return xp.matmul(get_interpolation(len(losses)), xp.minimum(losses, losses.min() + 1))
+class StrengthGrid:
+    """The strengths to try for classes of these weights, given that of one independent row."""
 
+    def __init__(self, class_weight: Array, row_weight: Array, count: int = STRENGTH_COUNT) -> None:
+        xp, total = get_backend(class_weight), class_weight.sum()
+        self.class_size = total / (class_weight > 0).sum() / row_weight
+        self.unit_weight = xp.maximum(row_weight, 1)
+        ratio = xp.maximum(_MAX_STRENGTH_PER_ROW * total / self.unit_weight, 1) / 0.1
+        exponents = np.linspace(0, 1, count, dtype=total.dtype)
+        self.strengths = 0.1 * self.unit_weight * ratio**exponents
+        self.interpolation = _get_interpolation(count)
 
-def compute_few_rows_penalty(
-    class_size: Array, strengths: Float[Array, "L"], diagonal_share: Array, by_range: Array
-) -> Float[Array, "L"]:
-    """Penalise distance from the default prior, given sizes and strengths in independent rows."""
-    xp = get_backend(class_size, strengths)
-    distance = (
-        xp.square(xp.log10(strengths / _DEFAULT_STRENGTH)) + 1 - diagonal_share + 1 - by_range
-    )
-    return 30 * xp.square(xp.maximum(_MAX_FEW_ROWS / class_size - 1, 0)) * distance
+    def refine_losses(
+        self, losses: Float[Array, "L"], setting: Array, row_count: Array
+    ) -> Float[Array, "F"]:
+        """Penalise distance from the default prior, and interpolate onto a finer grid."""
+        xp, (diagonal_share, by_range) = get_backend(losses), setting
+        log_ratio = xp.log10(self.strengths / self.unit_weight / _DEFAULT_STRENGTH)
+        distance = xp.square(log_ratio) + 1 - diagonal_share + 1 - by_range
+        penalty = 30 * xp.square(xp.maximum(_MAX_FEW_ROWS / self.class_size - 1, 0)) * distance
+        losses = xp.where(xp.isfinite(losses), losses + penalty / row_count, 1e9)
+        return xp.matmul(self.interpolation, xp.minimum(losses, losses.min() + 1))
 
-
-def average_strength(
-    curve: Float[Array, "F"], strengths: Float[Array, "L"], row_count: Array
-) -> Array:
-    """Return the middle of the strengths that do about equally well: steadier than the best."""
-    xp = get_backend(curve)
-    support = xp.exp((curve.min() - curve) * row_count)
-    log_strengths = xp.matmul(get_interpolation(len(strengths)), xp.log10(strengths))
-    return 10 ** xp.round((support * log_strengths).sum() / support.sum(), 2)
+    def average_strengths(self, curve: Float[Array, "F"], row_count: Array) -> Array:
+        """Return the middle of the strengths that do about equally well: steadier than the best."""
+        xp = get_backend(curve)
+        support = xp.exp((curve.min() - curve) * row_count)
+        log_strengths = xp.matmul(self.interpolation, xp.log10(self.strengths))
+        return 10 ** xp.round((support * log_strengths).sum() / support.sum(), 2)

@@ -18,13 +18,9 @@ from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Schema
 from bayesgauss.fitting.summaries.repeats import merge_repeats
 from bayesgauss.fitting.tuning.criterion import (
-    RowScores,
-    average_strength,
+    StrengthGrid,
     compute_criterion,
-    compute_few_rows_penalty,
-    create_strengths,
     list_settings,
-    refine_curve,
     score_held_out_rows,
 )
 
@@ -75,13 +71,10 @@ def automatic_prior(
     (4, 4)
     """
     statistics = jax.tree.map(jnp.asarray, statistics)
-    count, structure = statistics.count, statistics.structure
+    count = statistics.count
     rows, labels = jnp.asarray(X, count.dtype), jnp.asarray(y).astype(jnp.int32)
-    weight = (
-        jnp.ones(labels.shape, count.dtype)
-        if sample_weight is None
-        else jnp.asarray(sample_weight, count.dtype)
-    )
+    weight = jnp.ones(labels.shape) if sample_weight is None else sample_weight
+    weight = jnp.asarray(weight, count.dtype)
     if not rows.shape == (*labels.shape, statistics.mean.shape[1]) or weight.shape != labels.shape:
         raise ValueError(
             f"X, y and the weights have shapes {rows.shape}, {labels.shape} and {weight.shape}. "
@@ -97,40 +90,25 @@ def automatic_prior(
         vmap_method="sequential",
     )[scored]
     rows, labels, weight = rows[scored], labels[scored], weight[scored]
-    unit_weight = jnp.nanmedian(jnp.where(weight > 0, removed, jnp.nan))
-    class_size, unit_weight = (
-        count.sum() / (count > 0).sum() / unit_weight,
-        jnp.maximum(unit_weight, 1),
-    )
+    grid = StrengthGrid(count, jnp.nanmedian(jnp.where(weight > 0, removed, jnp.nan)))
+    strengths, unit_weight = grid.strengths, grid.unit_weight
     weight = weight * weight.sum() / (weight * removed).sum()
     is_true_class = labels[:, None] == jnp.arange(len(count))
-    offset = jnp.where(
-        count > 0, jnp.log1p(jnp.maximum(count - is_true_class * removed[:, None], 0)), -jnp.inf
-    )
-    strengths = create_strengths(count.sum(), unit_weight).astype(count.dtype)
-    removal = Removal(labels, removed)
-    removed_fraction = removed / jnp.maximum(count[labels], 1e-30) * (not structure.shared)
+    remaining = jnp.maximum(count - is_true_class * removed[:, None], 0)
+    offset = jnp.where(count > 0, jnp.log1p(remaining), -jnp.inf)
 
     def evaluate_setting(benchmark: Array, setting: Array) -> tuple[Array, Array]:
         target = compute_prior_target(statistics, setting[1], unit_weight)
         downdate = prepare_strengths(statistics, target, strengths, setting[0], unit_weight)
-        scores = RowScores(
-            *score_held_out_rows(downdate, rows, labels, removal, offset).swapaxes(0, 1)
-        )
-        losses, min_likelihood_loss = compute_criterion(
-            scores, weight, removed_fraction, downdate.dimension, benchmark
-        )
-        penalty = (
-            compute_few_rows_penalty(class_size, strengths / unit_weight, *setting) / weight.sum()
-        )
-        return jnp.where(jnp.isfinite(benchmark), benchmark, min_likelihood_loss), refine_curve(
-            losses + penalty
-        )
+        scores = score_held_out_rows(downdate, rows, labels, Removal(labels, removed), offset)
+        losses, min_loss = compute_criterion(scores, weight, downdate.dimension, benchmark)
+        benchmark = jnp.where(jnp.isfinite(benchmark), benchmark, min_loss)
+        return benchmark, grid.refine_losses(losses, setting, weight.sum())
 
-    settings = jnp.asarray(np.array(list_settings(structure)), count.dtype)
+    settings = jnp.asarray(np.array(list_settings(statistics.structure)), count.dtype)
     _, curves = jax.lax.scan(evaluate_setting, jnp.asarray(jnp.inf, count.dtype), settings)
     best = curves.min(1).argmin()
-    strength = average_strength(curves[best], strengths, weight.sum()).astype(count.dtype)
+    strength = grid.average_strengths(curves[best], weight.sum()).astype(count.dtype)
     diagonal_share, by_range = settings[best]
     shrinkage = jax.lax.stop_gradient(Shrinkage(strength, diagonal_share, by_range, unit_weight))
     return create_prior(statistics, shrinkage)

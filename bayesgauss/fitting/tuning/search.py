@@ -12,7 +12,6 @@ from bayesgauss.backend.compilation import Kernel, Operand
 from bayesgauss.core.leave_one_out import Removal, prepare_strengths
 from bayesgauss.core.shrinkage import PriorTarget, Shrinkage, compute_prior_target
 from bayesgauss.core.statistics import ClassStatistics
-from bayesgauss.core.structure import replace_zeros
 from bayesgauss.data.labels import FOLD_COUNT
 from bayesgauss.data.rows import LabeledRows, round_up_to_power_of_two
 from bayesgauss.execution.executors import RowCost, map_rows
@@ -24,14 +23,10 @@ from bayesgauss.fitting.latent.learner import Learner
 from bayesgauss.fitting.tuning.criterion import (
     DIAGONAL_SHARES,
     STRENGTH_COUNT,
-    RowScores,
-    average_strength,
+    StrengthGrid,
     compute_criterion,
-    compute_few_rows_penalty,
-    create_strengths,
     get_targets,
     list_settings,
-    refine_curve,
     score_held_out_rows,
 )
 from bayesgauss.model.member import Member, Recipe
@@ -67,14 +62,6 @@ class _Fold(NamedTuple):
     rows: LabeledRows  # ``weight`` is that of each score
     removal: Removal | None  # None if the statistics are of other rows
     offset: Float[np.ndarray, "N K"]
-
-    @property
-    def removed_fraction(self) -> Float[np.ndarray, "N"]:
-        """The fraction of its own covariance's weight that each row takes with it."""
-        statistics = self.member.statistics
-        if self.removal is None or statistics.structure.shared:
-            return np.zeros(len(self.offset))
-        return self.removal.weight / replace_zeros(statistics.count)[self.removal.labels]
 
 
 def _fit_member(learner: Learner, template: Member, iteration_count: int) -> _Fit:
@@ -127,10 +114,7 @@ class PriorSearch:
     ) -> None:
         self.held_out, self.sample = held_out.completed, held_out.completed.sample
         self.history, self.row_limit = history, row_limit
-        self.structure, self.unit_weight = (
-            member.statistics.structure,
-            max(1.0, self.sample.unit_weight),
-        )
+        self.structure = member.statistics.structure
         self.fits: dict[int | None, _Fit] = {}
         labeled = member.copy_with(latent=member.latent - {"missing", "label"})
         if iteration_count or not self.held_out.has_closed_form(labeled):
@@ -139,7 +123,7 @@ class PriorSearch:
         if not self.fits:
             self.fits[None] = _fit_single_gaussians(self.held_out.learner, member)
         self.class_weight = np.max([fit.member.class_count for fit in self.fits.values()], axis=0)
-        self.strengths = create_strengths(self.class_weight.sum(), self.unit_weight, strength_count)
+        self.grid = StrengthGrid(self.class_weight, self.sample.unit_weight, strength_count)
         self.dimension = next(iter(self.fits.values())).member.statistics.active.sum()
         self.is_wide = self.structure.dense and len(self.sample.removed) < self.dimension
         # The wide form refits on the sample, which in a resumed stream lacks the earlier rows.
@@ -172,7 +156,7 @@ class PriorSearch:
                 member, rows._replace(weight=0 * rows.weights) if by_fold else rows
             )
             offset[:, member.class_count == 0] = -np.inf
-            target = compute_prior_target(member.statistics, by_range, self.unit_weight)
+            target = compute_prior_target(member.statistics, by_range, self.grid.unit_weight)
             if self.is_wide and member.statistics.active.any():
                 values, statistics, target, null_space = _project_on_span(fit, target)
                 member = member.copy_with(statistics=statistics)
@@ -181,8 +165,8 @@ class PriorSearch:
         return folds
 
     def _score_fold(self, fold: _Fold, diagonal_share: float) -> np.ndarray:
-        member, strength_count = fold.member, len(self.strengths)
-        arguments = self.strengths, diagonal_share, self.unit_weight, fold.null_space
+        member, strength_count = fold.member, len(self.grid.strengths)
+        arguments = self.grid.strengths, diagonal_share, self.grid.unit_weight, fold.null_space
         downdate = dataclasses.replace(
             prepare_strengths(member.statistics, fold.target, *arguments),
             tail_df=member.tail_df,
@@ -205,37 +189,25 @@ class PriorSearch:
         folds = self._folds[by_range, row_limit]
         scores = np.concatenate([self._score_fold(fold, diagonal_share) for fold in folds])
         weight = np.concatenate([fold.rows.weights for fold in folds])
-        removed_fraction = np.concatenate([fold.removed_fraction for fold in folds])
-        losses, min_likelihood_loss = compute_criterion(
-            RowScores(*scores.swapaxes(0, 1)),
-            weight,
-            removed_fraction,
-            self.dimension,
-            self.benchmark,
-        )
-        if not self.losses and np.isfinite(min_likelihood_loss):
-            self.benchmark = min_likelihood_loss
+        losses, min_loss = compute_criterion(scores, weight, self.dimension, self.benchmark)
+        if not self.losses and np.isfinite(min_loss):
+            self.benchmark = min_loss
         if self.history is None:
             return losses, weight.sum()
         earlier = self.history.losses[list_settings(self.structure).index(setting)]
-        earlier = np.interp(np.log(self.strengths), np.log(self.history.strengths), earlier)
+        earlier = np.interp(np.log(self.grid.strengths), np.log(self.history.strengths), earlier)
         # Scores from when the stream was shorter say less about what suits it now.
         earlier_count = self.history.row_count * self.history.total_weight / self.class_weight.sum()
         row_count = earlier_count + weight.sum()
         return (earlier_count * earlier + weight.sum() * losses) / row_count, row_count
-
-    def _add_penalty(self, losses: np.ndarray, setting: Setting) -> np.ndarray:
-        count = self.class_weight
-        class_size = count.sum() / np.count_nonzero(count) / self.sample.unit_weight
-        penalty = compute_few_rows_penalty(class_size, self.strengths / self.unit_weight, *setting)
-        return refine_curve(losses + penalty / self.row_count)
 
     def get_loss(self, setting: Setting) -> float:
         """Return the least loss over λ, rounded so that equal settings tie alike in any units."""
         if setting not in self.losses:
             self.losses[setting], self.row_count = self._evaluate(setting, self.row_limit)
         baseline = np.nanmin(next(iter(self.losses.values())))
-        return round(self._add_penalty(self.losses[setting], setting).min() - baseline, 9)
+        curve = self.grid.refine_losses(self.losses[setting], setting, self.row_count)
+        return round(curve.min() - baseline, 9)
 
     def _descend(self, diagonal_share: float, by_range: int) -> float:
         start = DIAGONAL_SHARES.index(diagonal_share)
@@ -248,17 +220,14 @@ class PriorSearch:
                 break
         return diagonal_share
 
-    def choose_strength(self, setting: Setting, row_limit: int | None = None) -> Shrinkage:
+    def choose_strength(self, setting: Setting, more_rows: bool = False) -> Shrinkage:
         self.get_loss(setting)
         losses, row_count = self.losses[setting], self.row_count
-        if (
-            row_limit
-            and len(self.sample.removed) > 2 * self.row_limit
-            and self.row_count > self.row_limit / 2
-        ):
-            losses, row_count = self._evaluate(setting, row_limit)
-        strength = average_strength(self._add_penalty(losses, setting), self.strengths, row_count)
-        return Shrinkage(float(strength), setting[0], float(setting[1]), self.unit_weight)
+        if more_rows and row_count > self.row_limit / 2:
+            losses, row_count = self._evaluate(setting, 4 * self.row_limit)
+        curve = self.grid.refine_losses(losses, setting, self.row_count)
+        strength = self.grid.average_strengths(curve, row_count)
+        return Shrinkage(*map(float, (strength, *setting, self.grid.unit_weight)))
 
     def choose_setting(self) -> Setting:
         settings, diagonal_share = [(1.0, 0)], 0.1
@@ -270,7 +239,8 @@ class PriorSearch:
 
     def choose_shrinkage(self) -> Shrinkage:
         # λ matters most, so it gets more rows.
-        return self.choose_strength(self.choose_setting(), 4 * self.row_limit)
+        more_rows = len(self.sample.removed) > 2 * self.row_limit
+        return self.choose_strength(self.choose_setting(), more_rows)
 
     def record_history(self) -> SearchHistory:
         settings = list_settings(self.structure)
@@ -278,5 +248,5 @@ class PriorSearch:
             self.get_loss(setting)
         losses = np.nan_to_num([self.losses[setting] for setting in settings], nan=1e9)
         return SearchHistory(
-            losses, self.strengths, float(self.row_count), float(self.class_weight.sum())
+            losses, self.grid.strengths, float(self.row_count), float(self.class_weight.sum())
         )
