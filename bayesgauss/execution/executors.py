@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import batched, chain
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -45,11 +45,8 @@ def select_executor(
 ) -> Literal["eager", "chunked", "device"]:
     if is_jax_array(X):
         return "device"
-    return (
-        "chunked"
-        if cost.tile_rows and row_count >= MIN_COMPILED_ROWS and can_compile()
-        else "eager"
-    )
+    is_compiled = cost.tile_rows and row_count >= MIN_COMPILED_ROWS and can_compile()
+    return "chunked" if is_compiled else "eager"
 
 
 def pad_rows(array: np.ndarray, row_count: int) -> np.ndarray:
@@ -157,25 +154,20 @@ def map_rows(
         # Equal chunks, and as many for each thread.
         chunk_count = THREAD_COUNT * -(-row_count // (chunk_rows * THREAD_COUNT))
         chunk_rows = chunk_rows if row_count <= chunk_rows else -(-row_count // chunk_count)
-        compute: Callable[..., Array] = lambda *chunk: kernel(operand.host, *chunk)  # noqa: E731
+        compute: Callable[..., Array] = partial(kernel, operand.host)
     else:
         chunk_rows, compute = _compile_for_chunks(kernel, operand, X, row_count, cost)
 
     def fill_chunk(start: int) -> np.ndarray:
-        part = (
-            slice(start, start + chunk_rows)
-            if indices is None
-            else indices[start : start + chunk_rows]
-        )
+        chunk = slice(start, start + chunk_rows)
+        part = chunk if indices is None else indices[chunk]
         output[part] = result = compute(*take_chunk(part))
         [failed] = _find_failures(result).nonzero()
         return start + failed if indices is None else indices[start + failed]
 
     starts = range(0, row_count, chunk_rows)
-    tasks = list(batched(starts, max(1, min(16, len(starts) // (8 * THREAD_COUNT)))))
-    oversubscribe = executor == "chunked"
-    failed = run_tasks(lambda task: [*map(fill_chunk, task)], tasks, oversubscribe=oversubscribe)
-    return output, np.concatenate([np.empty(0, int), *chain.from_iterable(failed)])
+    failed = run_tasks(fill_chunk, starts, oversubscribe=executor == "chunked")
+    return output, np.concatenate([np.empty(0, int), *failed])
 
 
 def _compile_for_chunks(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
-from itertools import batched, pairwise, starmap
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-from bayesgauss.execution.threads import THREAD_COUNT, run_tasks
+from bayesgauss.execution.threads import run_tasks
 
 _BLOCK_ELEMENTS = 2**18
 _MIN_THREADED_BLOCK_ELEMENTS = 2**13  # smaller blocks spend their time holding the interpreter lock
@@ -65,6 +65,4 @@ def reduce_rows[Part](
     threaded = element_count >= max(
         _MIN_THREADED_ELEMENTS, _MIN_THREADED_BLOCK_ELEMENTS * len(parts)
     )
-    tasks = list(batched(parts, max(1, len(parts) // (8 * THREAD_COUNT))))
-    results = run_tasks(lambda task: [reduce_part(*part) for part in task], tasks, threaded)
-    return [pair for result in results for pair in result]
+    return run_tasks(lambda part: reduce_part(*part), parts, threaded)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from itertools import batched, chain
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -55,5 +56,7 @@ def run_tasks[Item, Result](
     if not threaded or threading.current_thread().name.startswith(__name__):
         return [task(item) for item in items]
     pool = _get_pool(os.getpid(), THREAD_COUNT * (1 + oversubscribe))
+    batches = batched(items, max(1, min(16, len(items) // (8 * THREAD_COUNT))))
+    run_batch = np.errstate(all="ignore")(lambda batch: [task(item) for item in batch])
     with limit_blas_threads(not oversubscribe):
-        return list(pool.map(np.errstate(all="ignore")(task), items))
+        return list(chain.from_iterable(pool.map(run_batch, batches)))

@@ -53,8 +53,7 @@ def score_rows(
     With ``has_indicators``, a missing level is a missing value for each level of its column.
     """
     X, (fast, exact) = table.values, operands
-    precautions = _FAST if fast else _OVERFLOW_SAFE
-    kernel = Kernel(function, (static, precautions))
+    kernel = Kernel(function, (static, _FAST if fast else _OVERFLOW_SAFE))
     result, failed = map_rows(kernel, fast or exact, X, *extras, cost=cost, dtype=dtype)
     if not len(failed):
         return result
@@ -112,11 +111,8 @@ def _compute_output(output: str, precautions: Precautions, scorer: Any, X: Array
 
 def get_output_dtype(model: Model, X: Array) -> str:
     """Return the model's dtype, unless ``X`` is a JAX array and the caller has float64 off."""
-    return (
-        "float32"
-        if is_jax_array(X) and not sys.modules["jax"].config.jax_enable_x64
-        else model.dtype
-    )
+    is_single = is_jax_array(X) and not sys.modules["jax"].config.jax_enable_x64
+    return "float32" if is_single else model.dtype
 
 
 def predict_rows(
@@ -159,11 +155,9 @@ def score_under_member(member: Member, table: Table, output: str) -> np.ndarray:
     model = Model((member,), member.class_count)
     cost = _estimate_member_cost(member)._replace(tile_rows=0)
     scores = predict_rows(model, table, output, cost=cost)
-    return (
-        np.where(member.statistics.count > 0, scores, np.inf)
-        if output == "outlier_score"
-        else scores
-    )
+    if output == "outlier_score":
+        return np.where(member.statistics.count > 0, scores, np.inf)
+    return scores
 
 
 def create_noise_source(rng: np.random.Generator) -> NoiseSource:

@@ -30,11 +30,8 @@ def _summarize_feature(
 ) -> tuple:
     """Return one feature's part of ``ObservedMoments``."""
     is_observed = ~np.isnan(values) & (rows.weights > 0)
-    values, labels, weight = (
-        values[is_observed],
-        rows.labels[is_observed],
-        rows.weights[is_observed],
-    )
+    values = values[is_observed]
+    labels, weight = rows.labels[is_observed], rows.weights[is_observed]
     if not len(values):
         return np.zeros(class_count), np.zeros(class_count), 0.0, 0.0, np.inf, -np.inf
     residual = values.astype(float) - values[0]  # so that a constant stays exact
@@ -49,7 +46,6 @@ def _summarize_feature(
 
 
 def compute_observed_moments(rows: LabeledRows, class_count: int) -> ObservedMoments:
-    rows = rows._replace(weight=rows.weights)
     features = [_summarize_feature(values, rows, class_count) for values in rows.values.T]
     return ObservedMoments(*(np.array(field, float).T for field in zip(*features, strict=True)))
 
