@@ -62,7 +62,7 @@ class Downdate:
     B its ``basis``, in the coordinates that ``whitener`` gives.
     """
 
-    posterior: Posterior  # only for counts and sizes; it holds no scale
+    posterior: Posterior  # only for counts and means; it holds no scale
     df: Float[Array, "C L"]
     log_det: Float[Array, "C L"]
     center: Float[Array, "D"]
@@ -125,10 +125,12 @@ def subtract_weight(total: Array, removed: Array) -> Array:
 
 
 def _compute_inner_products(
-    downdate: Downdate, X: Float[Array, "N D"], residual: Float[Array, "N D"] | None
+    downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, "N"] | None
 ) -> list[Float[Array, "M L B N"]]:
-    """Return aΨ⁻¹a for a = x − m, and bΨ⁻¹b and aΨ⁻¹b for b = ``residual`` if it is given."""
+    """Return aΨ⁻¹a for a = x − m, and bΨ⁻¹b and aΨ⁻¹b for b = x − m_y if given ``labels``."""
     xp, basis, location = get_backend(X), downdate.basis, downdate.location
+    X = X if downdate.whitener is None else xp.matmul(X, downdate.whitener.T)
+    residual = None if labels is None else X - location[labels]
 
     def project_rows(rows: Array) -> Array:
         if basis.ndim == 2:
@@ -179,16 +181,16 @@ def _measure_rows(
     downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, "N"] | None, max_missing: int
 ) -> _Products:
     """Measure rows from every mean; given ``labels``, also their residuals from their own."""
-    xp, X = get_backend(X), X - downdate.center
-    X = X if downdate.whitener is None else xp.matmul(X, downdate.whitener.T)
-    residual = None if labels is None else X - downdate.location[labels]
+    X = X - downdate.center
     log_det = downdate.log_det[:, :, None]
-    if max_missing and downdate.discriminant is not None:
-        terms, change, dimension = marginalize(
-            downdate.discriminant, downdate.location, X, max_missing, residual
-        )
-        return _Products(list(terms[:, :, None]), log_det + change[:, None], dimension)
-    return _Products(_compute_inner_products(downdate, X, residual), log_det, downdate.dimension)
+    if not max_missing or downdate.discriminant is None:
+        return _Products(_compute_inner_products(downdate, X, labels), log_det, downdate.dimension)
+    location = downdate.posterior.mean - downdate.center  # whitening would spread a row's NaN
+    residual = None if labels is None else X - location[labels]
+    terms, change, dimension = marginalize(
+        downdate.discriminant, location, X, max_missing, residual
+    )
+    return _Products(list(terms[:, :, None]), log_det + change[:, None], dimension)
 
 
 def _select_true_class(per_class: Array, labels: Int[Array, "N"]) -> Array:

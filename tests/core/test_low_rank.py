@@ -42,6 +42,13 @@ def test_low_rank_form_equals_dense_form(monkeypatch, fit_method, data, is_weigh
             assert_same(getattr(low_rank, name)(rows), getattr(dense, name)(rows), 1e-8)
 
 
+def test_low_rank_feature_importance_equals_dense_form(monkeypatch, data):
+    X, y, _ = data
+    models = fit_both_forms(monkeypatch, "fit", X, y)
+    low_rank, dense = (bg.feature_importance(model, X, y).sort_index() for model in models)
+    assert_same(low_rank["importance"], dense["importance"], 1e-8)
+
+
 def test_low_rank_samples_follow_the_dense_density(monkeypatch, data):
     models = fit_both_forms(monkeypatch, "fit", *data[:2])
     samples = [model.sample(3000, seed)[0] for seed, model in enumerate(models)]
