@@ -22,7 +22,7 @@ from bayesgauss.core.leave_one_out import (
     subtract_weight,
 )
 from bayesgauss.core.shrinkage import Shrinkage
-from bayesgauss.core.statistics import ClassStatistics, merge_statistics
+from bayesgauss.core.statistics import ClassStatistics, compute_pooled_moments, merge_statistics
 from bayesgauss.core.structure import get_diagonal
 from bayesgauss.data.labels import FOLD_COUNT
 from bayesgauss.data.rows import LabeledRows, select_rows
@@ -90,13 +90,6 @@ def compute_level_terms(member: Member, rows: LabeledRows) -> Float[np.ndarray, 
     return terms
 
 
-def _compute_total_scatter(statistics: ClassStatistics) -> tuple[np.ndarray, np.ndarray]:
-    """Return each feature's mean and scatter over all rows, whatever their class."""
-    mean = np.average(statistics.mean, 0, statistics.count)
-    between = statistics.count @ np.square(statistics.mean - mean)
-    return mean, get_diagonal(statistics.scatter).sum(0) + between
-
-
 def _find_rank_changes(member: Member, rows: LabeledRows) -> Bool[np.ndarray, "N"]:
     """Flag the rows without which a feature would be ignored, or a covariance get another floor."""
     # The automatic prior holds its features, and EM's statistics cannot have rows subtracted.
@@ -104,11 +97,11 @@ def _find_rank_changes(member: Member, rows: LabeledRows) -> Bool[np.ndarray, "N
         return np.zeros(len(rows.labels), bool)
     if member.has_floor:
         return np.ones(len(rows.labels), bool)
-    (mean, scatter), total = _compute_total_scatter(member.statistics), member.class_count.sum()
-    removed = (rows.weights * total / (total - rows.weights))[:, None] * np.square(
-        rows.values - mean
-    )
-    leverage = np.nan_to_num(removed / np.where(member.statistics.active, scatter, np.inf)).max(1)
+    moments = compute_pooled_moments(member.statistics)
+    variance = np.where(member.statistics.active, moments.within + moments.between, np.inf)
+    odds = rows.weights / (member.class_count.sum() - rows.weights)
+    leverage = odds[:, None] * np.square(rows.values - moments.mean) / variance
+    leverage = np.nan_to_num(leverage).max(1)
     if member.prior is None:
         leverage = np.fmax(leverage, _apply_closed_form(compute_leverage, member, rows)[:, 0])
     return leverage > 1 - 1e3 * MIN_REMAINING_DETERMINANT
@@ -126,9 +119,9 @@ def _remove_rows(statistics: ClassStatistics, rows: LabeledRows) -> ClassStatist
     mask = is_kept[:, :, None] * is_kept[:, None] if rest.structure.dense else is_kept
     mean = rest.mean * (count[:, None] > 0)
     rest = dataclasses.replace(rest, mean=mean, scatter=rest.scatter * mask)
-    before, after = (_compute_total_scatter(each)[1] for each in (statistics, rest))
-    maximum = np.where(after > 1e-20 * before, rest.maximum, rest.minimum)
-    return dataclasses.replace(rest, maximum=maximum)
+    before, after = map(compute_pooled_moments, (statistics, rest))
+    is_varying = after.within + after.between > 1e-20 * (before.within + before.between)
+    return dataclasses.replace(rest, maximum=np.where(is_varying, rest.maximum, rest.minimum))
 
 
 def score_without_rows(
