@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -154,7 +153,7 @@ def map_rows(
         # Equal chunks, and as many for each thread.
         chunk_count = THREAD_COUNT * -(-row_count // (chunk_rows * THREAD_COUNT))
         chunk_rows = chunk_rows if row_count <= chunk_rows else -(-row_count // chunk_count)
-        compute: Callable[..., Array] = partial(kernel, operand.host)
+        compute: Callable[..., Array] = lambda *chunk: kernel(operand.host, *chunk)  # noqa: E731
     else:
         chunk_rows, compute = _compile_for_chunks(kernel, operand, X, row_count, cost)
 
