@@ -3,10 +3,9 @@
 from bayesgauss.plot.curves import reliability, roc_curves
 from bayesgauss.plot.density import densities, density_image
 from bayesgauss.plot.distances import mahalanobis_qq
-from bayesgauss.plot.learning import learning_curves
 from bayesgauss.plot.projection import canonical
 from bayesgauss.plot.regions import decision_regions
-from bayesgauss.plot.table import comparison
+from bayesgauss.plot.scores import comparison, learning_curves
 from bayesgauss.plot.uncertainty import probability_intervals, uncertainty_map
 
 __all__ = [

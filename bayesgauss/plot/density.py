@@ -152,8 +152,7 @@ def densities(
         entries.append((handle, f"{100 * level:g}% region"))
     if limits is None:
         plane.limits = np.array([ax.get_xlim(), ax.get_ylim()])
-    plane.configure_axes(ax)
-    style.add_legend(ax, entries)
+    plane.configure_axes(ax, entries)
     return ax
 
 
@@ -193,7 +192,6 @@ def density_image(
         index, title = get_class_index(plane.classes, label), f"Density of class {label}"
         log_density = plane.score_grid("log_density")[..., index]
     ax = style.ensure_axes(ax)
-    image = plane.draw_image(ax, np.exp(log_density), cmap="viridis", vmin=0)
-    style.add_color_bar(ax, image, title)
+    plane.draw_image(ax, np.exp(log_density), title, cmap="viridis", vmin=0)
     plane.configure_axes(ax)
     return ax

@@ -81,20 +81,14 @@ def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscrim
     )
 
 
-def pad_points(
-    discriminant: Discriminant, points: Float[np.ndarray, "N 2"]
-) -> Float[np.ndarray, "N P"]:
-    """Append a missing value for each categorical column that ``select_columns`` kept."""
-    return np.c_[points, np.full((len(points), discriminant.column_count - 2), np.nan)]
-
-
 @np.errstate(all="ignore")
 def score_points(
     discriminant: AnyDiscriminant, points: Float[np.ndarray, "*shape 2"], output: str
 ) -> Float[np.ndarray, "*shape ..."]:
     """Return one of the core's ``OUTPUTS`` under a result of ``select_columns``, on NumPy."""
     members, scorer = get_members(discriminant), prepare_any_scorer(discriminant)
-    X = pad_points(members[0], points.reshape(-1, 2))
+    padding = (0, 0), (0, members[0].column_count - 2)  # the categorical columns are missing
+    X = np.pad(points.reshape(-1, 2), padding, constant_values=np.nan)
     blocks = split_rows(len(X), max(member.mean.size for member in members))
     scores = np.concatenate([OUTPUTS[output](scorer, X[b], Precautions(True)) for b in blocks])
     return scores.reshape(*points.shape[:-1], *scores.shape[1:])

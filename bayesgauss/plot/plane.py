@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from functools import cached_property
+import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
-from matplotlib.image import AxesImage
 
+from bayesgauss.data.arguments import validate_integer
 from bayesgauss.data.schema import Schema
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import read_fit_result, read_rows
-from bayesgauss.plot.marginal import AnyDiscriminant, score_points, select_columns
+from bayesgauss.plot.marginal import (
+    AnyDiscriminant,
+    score_points,
+    select_columns,
+    select_feature_map,
+)
 
 GRID_SIZE = 200  # grid points along each axis
 _MARGIN = 0.15  # of the data's range, on each side
@@ -105,6 +110,7 @@ class Plane:
         self.limits = (
             compute_limits(np.vstack(extremes)) if limits is None else _validate_limits(limits)
         )
+        self.grid = create_grid(self.limits)
 
     def require_several_classes(self) -> None:
         if len(self.classes) < 2:
@@ -119,28 +125,56 @@ class Plane:
         features = [other.columns[j] for j in self.pair] if other.columns else self.pair
         return select_columns(reference.model.discriminant, _select_pair(reference, features))
 
-    @cached_property
-    def grid(self) -> Float[np.ndarray, "G G 2"]:
-        return create_grid(self.limits)
-
     def score_grid(
         self, output: str, discriminant: AnyDiscriminant | None = None
     ) -> Float[np.ndarray, "G G ..."]:
         """Return one of the core's ``OUTPUTS``, for this model or another of the same pair."""
         return score_points(discriminant or self.discriminant, self.grid, output)
 
-    def draw_image(
-        self, ax: Axes, values: Float[np.ndarray, "G G ..."], **options: Any
-    ) -> AxesImage:
+    def draw_image(self, ax: Axes, values: np.ndarray, title: str = "", **options: Any) -> None:
+        """Draw a value for each grid point, with a colour bar if there is a ``title`` for it."""
         extent: Any = tuple(self.limits.ravel())
-        return ax.imshow(values, origin="lower", extent=extent, aspect="auto", **options)
+        image = ax.imshow(values, origin="lower", extent=extent, aspect="auto", **options)
+        if title:
+            ax.figure.colorbar(image, ax=ax).set_label(title, **style.PLAIN_TEXT)
 
     def draw_rows(self, ax: Axes) -> list[style.LegendEntry]:
         return style.draw_points(ax, self.points, self.labels, self.classes)
 
-    def configure_axes(self, ax: Axes) -> None:
-        """Set the limits, and label the axes with the column names."""
+    def configure_axes(self, ax: Axes, entries: Sequence[style.LegendEntry] = ()) -> None:
+        """Set the limits, label the axes with the column names, and add a legend of ``entries``."""
         columns = self.result.schema.columns
         names = [column if columns is None else columns[column] for column in self.pair]
         style.label_axes(ax, *(f"Feature {n}" if isinstance(n, int) else str(n) for n in names))
         ax.set(xlim=self.limits[0], ylim=self.limits[1])
+        style.add_legend(ax, entries)
+
+
+def marginalize_draws(plane: Plane, posterior: Any, max_count: int) -> list[AnyDiscriminant]:
+    """Return the classifiers of up to ``max_count`` evenly spaced draws, on ``plane.pair``."""
+    # These load xarray, which the other plots do not need.
+    from bayesgauss.inference.draws import create_discriminant, read_parameters
+    from bayesgauss.inference.export import convert_labels, get_column_names, read_posterior_groups
+
+    validate_integer("draws", max_count, 1)
+    draws, constants = read_posterior_groups(posterior)
+    in_use, columns = plane.result.summary.statistics.active, get_column_names(plane.result.schema)
+    for dim, names in (("class", convert_labels(plane.classes)), ("feature", columns[in_use])):
+        if dim not in draws.coords or draws[dim].values.tolist() != names.tolist():
+            raise ValueError(
+                f"The posterior and the model differ in their {dim} names. Pass the whole result "
+                "of this model's sample_posterior."
+            )
+    parameters, pair = read_parameters(draws, constants), (in_use.cumsum() - 1)[plane.pair].tolist()
+    # A draw holds its covariances, whose marginals are submatrices.
+    matrix, transform = parameters.matrix[..., pair], parameters.layout.transform
+    transform = None if transform is None else select_feature_map(transform, pair)
+    parameters = dataclasses.replace(
+        parameters,
+        mean=parameters.mean[..., pair],
+        matrix=matrix[..., pair, :] if parameters.structure.dense else matrix,
+        layout=dataclasses.replace(parameters.layout, transform=transform),
+    )
+    draw_count = len(parameters.mean)
+    indices = np.linspace(0, draw_count - 1, min(max_count, draw_count)).astype(int).tolist()
+    return [create_discriminant(parameters.select_draws(index)) for index in indices]

@@ -96,10 +96,8 @@ def canonical(model: Any, X: Any, y: Any = None, *, ax: Axes | None = None) -> A
         ax.plot(*means.T, path_effects=style.OUTLINE_EFFECT, zorder=6, **_MEAN_STYLE)
         for index, mean in zip(present, means, strict=True):
             style.annotate_class(ax, result.classes, index, mean, offset=12)
-        entries = [
-            *(entries if y is not None else []),
-            (Line2D([], [], **_MEAN_STYLE), "Class mean"),
-        ]
+        entries = entries if y is not None else []
+        entries.append((Line2D([], [], **_MEAN_STYLE), "Class mean"))
         style.label_axes(ax, *titles[:2])
         ax.set_aspect("equal", "datalim")
     style.add_legend(ax, entries)

@@ -17,8 +17,7 @@ from scipy.interpolate import RegularGridInterpolator
 from bayesgauss.model.model import Model
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import read_fit_result
-from bayesgauss.plot.draws import marginalize_draws
-from bayesgauss.plot.plane import Plane
+from bayesgauss.plot.plane import Plane, marginalize_draws
 
 _MAX_ALPHA = 0.28
 _METHOD_NAMES = {"likelihood": "ML", "mode": "Posterior mode", "predictive": "Predictive"}
@@ -26,14 +25,10 @@ _METHOD_NAMES = {"likelihood": "ML", "mode": "Posterior mode", "predictive": "Pr
 type Curves = list[Float[np.ndarray, "V 2"]]
 
 
-def _find_adjacent_classes(best: Int[np.ndarray, "G G"]) -> set[tuple[int, int]]:
+def _find_adjacent_classes(best: Int[np.ndarray, "G G"]) -> Int[np.ndarray, "P 2"]:
     """Return the pairs of different classes that are the best at neighbouring grid points."""
-    pairs: set[tuple[int, int]] = set()
-    for lines in (best, best.T):
-        before, after = lines[:-1], lines[1:]
-        differs = before != after
-        pairs.update(zip(before[differs].tolist(), after[differs].tolist(), strict=True))
-    return {(min(pair), max(pair)) for pair in pairs}
+    pairs = np.vstack([np.c_[lines[:-1].ravel(), lines[1:].ravel()] for lines in (best, best.T)])
+    return np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
 
 
 def _trace_boundaries(plane: Plane, scores: Float[np.ndarray, "G G K"]) -> Curves:
@@ -43,7 +38,7 @@ def _trace_boundaries(plane: Plane, scores: Float[np.ndarray, "G G K"]) -> Curve
     interpolate_scores = RegularGridInterpolator(
         (y, x), np.maximum(scores, -1e300), bounds_error=False, fill_value=None
     )
-    for a, b in sorted(_find_adjacent_classes(scores.argmax(-1))):
+    for a, b in _find_adjacent_classes(scores.argmax(-1)):
         lines: Any = contourpy.contour_generator(x, y, scores[..., a] - scores[..., b]).lines(0)
         for line in lines:
             # Where a third class beats both, the line is no boundary.
@@ -157,6 +152,5 @@ def decision_regions(
         ax.add_collection(LineCollection(curves, **options), autolim=False)
         entries.append((Line2D([], [], **options), name))
     _annotate_regions(ax, plane, log_proba.argmax(-1))
-    plane.configure_axes(ax)
-    style.add_legend(ax, entries)
+    plane.configure_axes(ax, entries)
     return ax

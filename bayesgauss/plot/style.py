@@ -11,11 +11,9 @@ from jaxtyping import Float, Int
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
-from matplotlib.image import AxesImage
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.patheffects import AbstractPathEffect, withStroke
-from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.typing import ColorType
 
 from bayesgauss.data.labels import Labels
@@ -24,13 +22,6 @@ from bayesgauss.data.labels import Labels
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 FOREGROUND_COLOR = "0.15"
 OUTLINE_EFFECT: list[AbstractPathEffect] = [withStroke(linewidth=3, foreground="white")]
-METRIC_TITLES = {
-    "log_loss": "Log loss (nats)",
-    "error": "Error rate",
-    "brier": "Brier score",
-    "calibration_error": "Calibration error",
-}
-_LOG_SCALE_RATIO = 20
 
 # Petroff's ten colours stay apart under the common colour-vision deficiencies; grey is moved back.
 # The three cycles have coprime lengths, so that no two of MAX_STYLES series look alike.
@@ -50,16 +41,12 @@ def get_color(index: int) -> ColorType:
     return _COLORS[index % len(_COLORS)]
 
 
-def get_marker(index: int) -> str:
-    return _MARKERS[index % len(_MARKERS)]
-
-
 def get_line_style(index: int) -> str:
     return _LINE_STYLES[index % len(_LINE_STYLES)]
 
 
 def get_point_style(index: int) -> dict[str, Any]:
-    return {"color": get_color(index), "marker": get_marker(index)}
+    return {"color": get_color(index), "marker": _MARKERS[index % len(_MARKERS)]}
 
 
 def ensure_axes(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
@@ -155,23 +142,5 @@ def add_legend(ax: Axes, entries: Sequence[LegendEntry], loc: str = "best") -> N
         )
 
 
-def add_color_bar(ax: Axes, image: AxesImage, title: str) -> None:
-    ax.figure.colorbar(image, ax=ax).set_label(title, **PLAIN_TEXT)
-
-
 def draw_diagonal(ax: Axes, end: float = 1) -> Line2D:
     return ax.plot([0, end], [0, end], ":", color="0.4", lw=1, zorder=1)[0]
-
-
-def set_score_scale(ax: Axes, direction: str, scores: Float[np.ndarray, "..."]) -> None:
-    """Start an axis of scores at zero, or make it logarithmic if they differ by a large factor."""
-    scores = scores[np.isfinite(scores)]
-    low, high = scores.min(initial=np.inf), scores.max(initial=0)
-    if not 0 < _LOG_SCALE_RATIO * low < high:
-        ax.set(**{f"{direction}lim": (0, None)})
-        return
-    ax.set(**{f"{direction}scale": "log", f"{direction}lim": (low / 2.5, high * 2.5)})
-    axis = ax.xaxis if direction == "x" else ax.yaxis
-    axis.set_major_locator(LogLocator(subs=(1, 3) if high < 1e3 * low else (1,)))
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter(NullFormatter())

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from scipy.special import entr
 
 from bayesgauss.execution.threads import THREAD_COUNT, run_tasks
 from bayesgauss.plot import style
@@ -17,8 +16,7 @@ from bayesgauss.plot.arguments import (
     select_positive_class,
     validate_series_count,
 )
-from bayesgauss.plot.draws import marginalize_draws
-from bayesgauss.plot.plane import Plane
+from bayesgauss.plot.plane import Plane, marginalize_draws
 
 _QUANTITY_TITLES = {
     "entropy": "Entropy (nats)",
@@ -27,10 +25,6 @@ _QUANTITY_TITLES = {
 }
 _INTERVAL_VARIABLES = ("lower", "mean_probability", "upper")
 _MAX_NAMED_ROWS = 30
-
-
-def _compute_entropy(proba: Float[np.ndarray, "G G K"]) -> Float[np.ndarray, "G G"]:
-    return -np.einsum("...k,...k", proba, np.log(np.maximum(proba, np.finfo(float).tiny)))
 
 
 def uncertainty_map(
@@ -84,28 +78,23 @@ def uncertainty_map(
         [plane.discriminant] if posterior is None else marginalize_draws(plane, posterior, draws)
     )
 
-    def sum_draws(first: int) -> tuple[Any, Any]:
-        total_proba: Any = 0
-        total_entropy: Any = 0
-        for discriminant in discriminants[first::THREAD_COUNT]:
-            proba = plane.score_grid("proba", discriminant)
-            total_proba += proba
-            total_entropy += _compute_entropy(proba)
-        return total_proba, total_entropy
+    def score_draw(discriminant: Any) -> np.ndarray:
+        """Return a grid for each class's probability, and a last one for the entropy."""
+        proba = np.moveaxis(plane.score_grid("proba", discriminant), -1, 0)
+        return np.vstack([proba, entr(proba).sum(0, keepdims=True)])
 
-    totals = zip(*run_tasks(sum_draws, range(THREAD_COUNT)), strict=True)
-    mean_proba, aleatoric = (reduce(np.add, each) / len(discriminants) for each in totals)
-    entropy = _compute_entropy(mean_proba)
+    batches = [discriminants[first::THREAD_COUNT] for first in range(THREAD_COUNT)]
+    totals = run_tasks(lambda batch: sum(map(score_draw, batch)), batches)
+    *mean_proba, aleatoric = np.divide(sum(totals), len(discriminants))
+    entropy = entr(mean_proba).sum(0)
     quantities = entropy, aleatoric, np.maximum(entropy - aleatoric, 0)
     values = dict(zip(_QUANTITY_TITLES, quantities, strict=True))[quantity]
 
     ax = style.ensure_axes(ax)
     maximum = None if quantity == "mutual_information" else np.log(len(plane.classes))
-    image = plane.draw_image(ax, values, cmap="Greys", vmin=0, vmax=maximum)
-    style.add_color_bar(ax, image, _QUANTITY_TITLES[quantity])
+    plane.draw_image(ax, values, _QUANTITY_TITLES[quantity], cmap="Greys", vmin=0, vmax=maximum)
     entries = plane.draw_rows(ax)
-    plane.configure_axes(ax)
-    style.add_legend(ax, entries if y is not None else [])
+    plane.configure_axes(ax, entries if y is not None else [])
     return ax
 
 

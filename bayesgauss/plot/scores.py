@@ -1,4 +1,4 @@
-"""Learning curves. Any scikit-learn classifier can take part."""
+"""Held-out scores of several classifiers: as learning curves, or from ``compare``'s table."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import LogLocator, NullFormatter, NullLocator
 from scipy import stats
 from sklearn.model_selection import cross_val_score
 
@@ -21,6 +21,27 @@ from bayesgauss.plot.arguments import read_named_models, validate_label_count
 
 _TEST_FRACTION = 0.3
 _SIZE_COUNT = 6
+_METRIC_TITLES = {
+    "log_loss": "Log loss (nats)",
+    "error": "Error rate",
+    "brier": "Brier score",
+    "calibration_error": "Calibration error",
+}
+_LOG_SCALE_RATIO = 20
+
+
+def _set_score_scale(ax: Axes, direction: str, scores: Float[np.ndarray, "..."]) -> None:
+    """Start an axis of scores at zero, or make it logarithmic if they differ by a large factor."""
+    scores = scores[np.isfinite(scores)]
+    low, high = scores.min(initial=np.inf), scores.max(initial=0)
+    if not 0 < _LOG_SCALE_RATIO * low < high:
+        ax.set(**{f"{direction}lim": (0, None)})
+        return
+    ax.set(**{f"{direction}scale": "log", f"{direction}lim": (low / 2.5, high * 2.5)})
+    axis = ax.xaxis if direction == "x" else ax.yaxis
+    axis.set_major_locator(LogLocator(subs=(1, 3) if high < 1e3 * low else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def _generate_splits(
@@ -122,17 +143,72 @@ def learning_curves(
 
     ax, entries = style.ensure_axes(ax), []
     for index, (name, score) in enumerate(scores.items()):
-        color, mean, error = style.get_color(index), score.mean(1), stats.sem(score, axis=1)
-        ax.fill_between(counts, mean - error, mean + error, color=color, alpha=0.2, lw=0)
-        line_options: dict[str, Any] = {
-            "marker": style.get_marker(index),
-            "ls": style.get_line_style(index),
-        }
-        entries.append((ax.plot(counts, mean, color=color, **line_options)[0], name))
+        mean, error = score.mean(1), stats.sem(score, axis=1)
+        point_style = style.get_point_style(index)
+        (line,) = ax.plot(counts, mean, ls=style.get_line_style(index), **point_style)
+        ax.fill_between(counts, mean - error, mean + error, color=line.get_color(), alpha=0.2, lw=0)
+        entries.append((line, name))
     ax.set_xscale("log")
     ax.set_xticks(counts, [f"{count:,}" for count in counts])
     ax.xaxis.set_minor_locator(NullLocator())
-    style.set_score_scale(ax, "y", np.array([score.mean(1) for score in scores.values()]))
-    style.label_axes(ax, "Training rows", f"{style.METRIC_TITLES[metric]}, held out")
+    _set_score_scale(ax, "y", np.array([score.mean(1) for score in scores.values()]))
+    style.label_axes(ax, "Training rows", f"{_METRIC_TITLES[metric]}, held out")
     style.add_legend(ax, entries)
+    return ax
+
+
+def comparison(table: pd.DataFrame, ax: Axes | None = None, *, metric: str = "log_loss") -> Axes:
+    """Draw one column of a comparison, with bars of one standard error.
+
+    Parameters
+    ----------
+    table : DataFrame
+        What ``bayesgauss.compare`` returned, or some of its rows.
+    ax : Axes, optional
+        By default, those of a new figure.
+    metric : {"log_loss", "error", "brier", "calibration_error"}
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> import bayesgauss as bg
+    >>> from sklearn.datasets import load_iris
+    >>> X, y = load_iris(return_X_y=True)
+    >>> table = bg.compare(X, y, covariance_types=["full"])
+    >>> bg.plot.comparison(table, metric="error").get_xlabel()
+    'Error rate ± 1 standard error; lower is better'
+    """
+    if metric not in _METRIC_TITLES:
+        raise ValueError(f"metric is {metric!r}. Choose one of {list(_METRIC_TITLES)}.")
+    columns = [metric, f"{metric}_se"]
+    if not isinstance(table, pd.DataFrame) or table.empty or not set(columns) <= set(table):
+        raise ValueError(
+            f"table needs at least one row, and the columns {columns}. Pass what "
+            "bayesgauss.compare returned."
+        )
+    value, error = table[columns].to_numpy(float).T
+    keys = table.index.to_frame(index=False).fillna("").astype(str)
+    groups, methods = keys.iloc[:, 0], pd.factorize(keys.iloc[:, -1])[0]
+    starts_group = (groups != groups.shift()).to_numpy() & (keys.shape[1] > 1)
+    position = np.arange(len(table)) + 0.6 * starts_group.cumsum()
+
+    ax = style.ensure_axes(ax, (6.4, 1.2 + 0.24 * position[-1]))
+    finite = np.isfinite(value)
+    for method in np.unique(methods[finite]):
+        rows = finite & (methods == method)
+        point_style = style.get_point_style(method)
+        ax.errorbar(value[rows], position[rows], xerr=error[rows], ls="", **point_style)
+    _set_score_scale(ax, "x", value)
+
+    names = [", ".join(filter(None, key)) for key in keys.to_numpy()]
+    ax.set_yticks(position, names, **style.PLAIN_TEXT)
+    ax.set_ylim(position[-1] + 0.8, position[0] - 0.8)
+    value_axis = ax.secondary_yaxis("right")
+    value_axis.set_yticks(position, [f"{each:.3g}" for each in value])
+    value_axis.tick_params(length=0)
+    ax.grid(axis="y", color="0.92")
+    ax.set_xlabel(f"{_METRIC_TITLES[metric]} ± 1 standard error; lower is better")
     return ax
