@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
@@ -24,27 +24,11 @@ from bayesgauss.io.reader import TableReader, format_values
 from bayesgauss.io.writer import CsvWriter, write_csv
 
 BATCH_ELEMENT_COUNT = 2**21
-_SCORE_TITLES = (
-    {
-        "error": "error",
-        "log_loss": "log_loss",
-        "brier": "brier",
-        "calibration_error": "calibration",
-    },
-    {
-        "balanced_accuracy": "balanced_accuracy",
-        "auc": "auc",
-        "error_minus_ml": "error-ML",
-        "log_loss_minus_ml": "log_loss-ML",
-    },
-)
-
-
-class _TrainingSet(NamedTuple):
-    X: pd.DataFrame
-    y: np.ndarray
-    groups: np.ndarray | None
-    categorical_names: list[str]
+_SHORT_TITLES = {
+    "calibration_error": "calibration",
+    "error_minus_ml": "error-ML",
+    "log_loss_minus_ml": "log_loss-ML",
+}
 
 
 def run_compare(arguments: Namespace) -> None:
@@ -55,8 +39,9 @@ def run_compare(arguments: Namespace) -> None:
     if arguments.covariance_type:
         options["covariance_types"] = list(dict.fromkeys(arguments.covariance_type))
     if arguments.test:
+        reader = _open_reader(arguments.test, [arguments.label, *X], arguments)
         X_test, y_test = _read_labeled(
-            arguments.test, list(X), arguments, categorical=categorical, is_training=False
+            reader, list(X), arguments, categorical=categorical, is_training=False
         )
         if unknown := sorted(set(y_test.tolist()) - set(y.tolist())):
             message = f"{arguments.test} has labels absent from training: {format_values(unknown)}."
@@ -99,7 +84,8 @@ def run_predict(arguments: Namespace) -> None:
     model = bg.load(arguments.model)
     schema = get_fit_result(model).schema
     reader = _open_reader(arguments.data, [*get_column_names(schema), *arguments.id], arguments)
-    matcher, ids = FeatureMatcher(schema, reader, arguments), reader.find_id_columns(arguments.id)
+    matcher = FeatureMatcher(schema, reader, arguments, arguments.ignore)
+    ids = reader.find_id_columns(arguments.id)
     posterior = _sample_posterior(model, arguments) if arguments.interval else None
     labels = pa.array(model.classes_)
 
@@ -129,18 +115,14 @@ def run_predict(arguments: Namespace) -> None:
 
 def _fit_classifier(arguments: Namespace) -> Any:
     X, y, groups, categorical = _read_training_set(arguments)
-    model: Any
-    match arguments.method:
-        case "ml":
-            model = bg.GaussianClassifier()
-        case "mixture":
-            model = bg.BayesianMixtureClassifier()
-        case "auto":
-            model = bg.AutoGaussianClassifier()
-        case method:
-            model = bg.BayesianGaussianClassifier(
-                calibrate=method == "calibrated", point_estimate=method == "mode"
-            )
+    model = {
+        "ml": bg.GaussianClassifier(),
+        "mode": bg.BayesianGaussianClassifier(point_estimate=True),
+        "predictive": bg.BayesianGaussianClassifier(),
+        "calibrated": bg.BayesianGaussianClassifier(calibrate=True),
+        "mixture": bg.BayesianMixtureClassifier(),
+        "auto": bg.AutoGaussianClassifier(),
+    }[arguments.method]
     given = {
         name: value for name in MODEL_OPTIONS if (value := getattr(arguments, name)) is not None
     }
@@ -166,17 +148,10 @@ def _sample_posterior(model: Any, arguments: Namespace) -> Any:
     names = get_column_names(result.schema)
     reader = _open_reader(arguments.train, [arguments.label, *names], arguments)
     ignored = [] if names else [arguments.label, *arguments.ignore]
-    matcher = FeatureMatcher(
-        result.schema, reader, Namespace(**vars(arguments) | {"ignore": ignored})
-    )
-    X, y = reader.read_labeled(
-        arguments.label,
-        [reader.names[index] for index in matcher.columns],
-        categorical=[reader.names[index] for index in matcher.categorical_columns],
-        distinct_labels=arguments.distinct_labels,
-        drop_unlabeled=arguments.drop_unlabeled,
-        is_training=False,
-    )
+    matcher = FeatureMatcher(result.schema, reader, arguments, ignored)
+    features = [reader.names[index] for index in matcher.columns]
+    categorical = [reader.names[index] for index in matcher.categorical_columns]
+    X, y = _read_labeled(reader, features, arguments, categorical=categorical, is_training=False)
     y, unknown = match_values(pd.Series(y), result.classes.tolist())
     if unknown:
         raise ValueError(
@@ -194,13 +169,12 @@ def _format_scores(scores: pd.DataFrame) -> str:
         rows = scores[list(names)].to_numpy(float)
         return ["" if np.isnan(row[0]) else template.format(*row) for row in rows]
 
-    first, second = (
-        pd.DataFrame(
-            {title: format_column("{:.3f} ({:.3f})", name, f"{name}_se") for name, title in titles},
-            scores.index,
-        )
-        for titles in map(dict.items, _SCORE_TITLES)
-    )
+    def format_table(*names: str) -> pd.DataFrame:
+        columns = {name: format_column("{:.3f} ({:.3f})", name, f"{name}_se") for name in names}
+        return pd.DataFrame(columns, scores.index).rename(columns=_SHORT_TITLES)
+
+    first = format_table("error", "log_loss", "brier", "calibration_error")
+    second = format_table("balanced_accuracy", "auc", "error_minus_ml", "log_loss_minus_ml")
     first["evidence"] = format_column("{:.1f}", "log_evidence")
     first["not_ML"] = format_column("{:.1%}", "disagrees_with_ml")
     schemes = scores["held_out"][scores["error"].notna()]
@@ -235,24 +209,19 @@ def _open_reader(path: Path, expected_names: Sequence[str], arguments: Namespace
 
 
 def _read_labeled(
-    path: Path, features: Sequence[str], arguments: Namespace, **options: Any
+    reader: TableReader, features: Sequence[str], arguments: Namespace, **options: Any
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    return _open_reader(path, [arguments.label, *features], arguments).read_labeled(
-        arguments.label,
-        features,
-        distinct_labels=arguments.distinct_labels,
-        drop_unlabeled=arguments.drop_unlabeled,
-        **options,
-    )
+    options |= {name: getattr(arguments, name) for name in ("distinct_labels", "drop_unlabeled")}
+    return reader.read_labeled(arguments.label, features, **options)
 
 
-def _read_training_set(arguments: Namespace) -> _TrainingSet:
-    ignored = [*arguments.id, *arguments.ignore]
+def _read_training_set(arguments: Namespace) -> tuple[pd.DataFrame, np.ndarray, Any, list[str]]:
+    """Return X, y, any groups, and the names of the categorical columns."""
     X, y = _read_labeled(
-        arguments.data,
+        _open_reader(arguments.data, [arguments.label, *arguments.features], arguments),
         arguments.features,
         arguments,
-        ignored=ignored,
+        ignored=[*arguments.id, *arguments.ignore],
         categorical=arguments.categorical,
         groups=arguments.groups,
     )
@@ -261,7 +230,7 @@ def _read_training_set(arguments: Namespace) -> _TrainingSet:
     parts = [f"{len(X):,} rows", f"{X.shape[1]:,} features: {format_values(list(X))}"]
     parts += [f"{len(categorical):,} categorical: {format_values(categorical)}"] * bool(categorical)
     print(*parts, f"{len(classes):,} classes: {format_values(classes)}", sep="; ", file=sys.stderr)
-    return _TrainingSet(X, y, groups, categorical)
+    return X, y, groups, categorical
 
 
 def _validate_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:

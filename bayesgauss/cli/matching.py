@@ -47,21 +47,17 @@ def match_values(
 class FeatureMatcher:
     """Finds a model's features in a file, and converts rows to what the model takes."""
 
-    def __init__(self, schema: Schema, reader: TableReader, arguments: Namespace) -> None:
+    def __init__(
+        self, schema: Schema, reader: TableReader, arguments: Namespace, ignored: list[str]
+    ) -> None:
         self._schema, self._reader = schema, reader
-        self._indices = self._find_features(arguments)  # of the file's column, by feature
+        self._indices = self._find_features(arguments, ignored)  # of the file's column, by feature
         self._warned_features: set[int] = set()
+        self.columns = list(self._indices.values())
+        self.categorical_columns = [self._indices[j] for j in self._indices if j in schema.levels]
 
-    @property
-    def columns(self) -> list[int]:
-        return list(self._indices.values())
-
-    @property
-    def categorical_columns(self) -> list[int]:
-        return [index for feature, index in self._indices.items() if feature in self._schema.levels]
-
-    def _find_features(self, arguments: Namespace) -> dict[int, int]:
-        reader, names, ignored = self._reader, get_column_names(self._schema), arguments.ignore
+    def _find_features(self, arguments: Namespace, ignored: list[str]) -> dict[int, int]:
+        reader, names = self._reader, get_column_names(self._schema)
         if names and (not arguments.no_header or all(map(str.isdecimal, names))):
             used = {feature: name for feature, name in enumerate(names) if name not in ignored}
             other_names = [name for name in ignored if name not in names]  # checked for typos

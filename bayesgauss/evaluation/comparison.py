@@ -14,7 +14,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 from sklearn import get_config
 from sklearn.base import clone
-from sklearn.model_selection import StratifiedGroupKFold, check_cv
+from sklearn.model_selection import PredefinedSplit, StratifiedGroupKFold, check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
@@ -61,14 +61,6 @@ _COLUMNS = [
 ]
 
 type _Fold = tuple[Int[np.ndarray, "n"], Int[np.ndarray, "m"]]  # training and test indices
-
-
-class _Split(NamedTuple):
-    X: Any
-    y: Labels
-    groups: np.ndarray | None
-    X_test: Any  # None for leave-one-out
-    test_indices: Int[np.ndarray, "n"]
 
 
 class _Scores(NamedTuple):
@@ -141,16 +133,15 @@ def compare(
     validate_boolean("auto", auto)
     table = read_training_table(X, categorical_features)
     table = table._replace(values=copy_to_host(table.values))
-    if isinstance(BayesianGaussianClassifier(prior=prior).read_settings().prior, NIW):
+    settings = BayesianGaussianClassifier(
+        prior=prior, isolated_values=isolated_values
+    ).read_settings()
+    if isinstance(settings.prior, NIW):
         validate_prior_columns(prior, table.schema.columns)
         for covariance_type in types:
             validate_niw(prior, table.schema.feature_count, STRUCTURES[covariance_type])  # type: ignore[arg-type]
     experiment = _Experiment(table, X, y, test, cv, groups)
-    if (
-        not GaussianClassifier(isolated_values=isolated_values)
-        .read_settings()
-        .keeps_isolated_values
-    ):
+    if not settings.keeps_isolated_values:
         extremes = find_observed_extremes(experiment.rows, table.schema)
         isolated = find_isolated_values(experiment.rows, *extremes)
         warn_of_isolated_values(table.schema, isolated, is_row_omitted=False)
@@ -223,22 +214,20 @@ class _Experiment:
         self.rows = rows
         self.groups = None if groups is None else np.asarray(copy_to_host(groups))
         # Frames stay as they are, for the pipelines that select columns by name.
-        X = decode_table(table) if table.schema.columns is None else X
-        self.whole = _Split(X, classes[rows.labels], self.groups, None, np.arange(len(rows.labels)))
+        self.X = decode_table(table) if table.schema.columns is None else X
+        self.y = classes[rows.labels]
+        self.X_test = None if test is None else copy_to_host(test[0])
         self.folds: list[_Fold] | None = None
         self.classes, self.scheme = classes, "leave-one-out"
         if test is not None:
-            test_table = read_table(copy_to_host(test[0]), table.schema, "compare")
+            test_table = read_table(self.X_test, table.schema, "compare")
             classes, rows = label_rows(test_table, *test)
             if not len(rows.labels):
                 raise ValueError("test has no rows. Pass at least one.")
             count_missing_values(test_table)
             self.classes, self.scheme = merge_classes(self.classes, classes), "test set"
-            self.whole = self.whole._replace(
-                X_test=copy_to_host(test[0]), test_indices=np.arange(len(rows.labels))
-            )
         elif cv is not None or groups is not None:
-            self.folds = _create_folds(rows, self.whole.y, cv, self.groups)
+            self.folds = _create_folds(rows, self.y, cv, self.groups)
             by_group = groups is not None and all(
                 not set(self.groups[train]) & set(self.groups[held_out])  # type: ignore[index]
                 for train, held_out in self.folds
@@ -247,53 +236,53 @@ class _Experiment:
         self.labels = np.searchsorted(self.classes, classes)[rows.labels]
         self.clusters = find_clusters(rows, table.schema)
 
-    def _iterate_splits(self, folds: list[_Fold] | None) -> Iterator[_Split]:
+    def _fit_all_rows(self, classifier: Any) -> Any:
+        return _fit_copy(classifier, self.X, self.y, self.groups)
+
+    def _fit_splits(self, classifier: Any, folds: list[_Fold] | None) -> Iterator[tuple]:
+        """Yield each fitted model, its test rows (None for leave-one-out) and their indices."""
         if folds is None:
-            yield self.whole
+            yield self._fit_all_rows(classifier), self.X_test, np.arange(len(self.labels))
         for train, test in track_progress(folds or [], "Folds"):
-            X_train, X_test = (_take_rows(self.whole.X, indices) for indices in (train, test))
             groups = None if self.groups is None else self.groups[train]
-            yield _Split(X_train, self.whole.y[train], groups, X_test, test)
+            try:
+                model = _fit_copy(classifier, _take_rows(self.X, train), self.y[train], groups)
+            except ValueError:
+                self._fit_all_rows(classifier)  # which names a faulty row by its index in X
+                raise
+            yield model, _take_rows(self.X, test), test
 
     def evaluate(self, classifier: Any, methods: Sequence[str]) -> tuple[list[_Scores], float]:
         """Score a classifier, or else its Bayesian variants and then also return its evidence."""
         folds, scheme, has_variants = self.folds, self.scheme, methods is _BAYESIAN_METHODS
         # A mixture or a stack has no closed form, and these folds also repeat its tuning.
         if scheme == "leave-one-out" and not isinstance(classifier, StreamingClassifier):
-            folds = _list_folds(assign_folds(self.clusters, self.labels, _REFIT_FOLD_COUNT))
+            assignment = assign_folds(self.clusters, self.labels, _REFIT_FOLD_COUNT)
+            folds = list(PredefinedSplit(assignment).split())
             scheme = f"{len(folds)}-fold"
         indices, predictions = [], []
-        for split in self._iterate_splits(folds):
-            try:
-                model = _fit_split(classifier, split)
-            except ValueError:
-                if folds is not None:  # a fit to all rows names a faulty one by its index in X
-                    _fit_split(classifier, self.whole)
-                raise
+        for model, X_test, test_indices in self._fit_splits(classifier, folds):
             variants = (
                 [model.posterior_mode(), model, _calibrate(model)] if has_variants else [model]
             )
-            predictions.append([self._predict_split(each, split) for each in variants])
-            indices.append(split.test_indices)
+            predictions.append([self._predict_split(each, X_test) for each in variants])
+            indices.append(test_indices)
         log_evidence = np.nan
         if has_variants:
-            model = model if folds is None else _fit_split(classifier, self.whole)
+            model = model if folds is None else self._fit_all_rows(classifier)
             log_evidence = model.log_evidence_
         return [
             self._score_predictions(np.concatenate(indices), np.concatenate(parts), scheme)
             for parts in zip(*predictions, strict=True)
         ], log_evidence
 
-    def _predict_split(self, model: Any, split: _Split) -> np.ndarray:
+    def _predict_split(self, model: Any, X_test: Any) -> np.ndarray:
         """Return held-out probabilities, or class indices if the model has none."""
         if not hasattr(model, "predict_proba"):
-            return np.searchsorted(self.classes, model.predict(split.X_test))
-        proba = np.zeros((len(split.test_indices), len(self.classes)))  # a fold may lack a class
-        proba[:, np.searchsorted(self.classes, model.classes_)] = (
-            model.loo_proba(split.X, split.y)
-            if split.X_test is None
-            else model.predict_proba(split.X_test)
-        )
+            return np.searchsorted(self.classes, model.predict(X_test))
+        fitted = model.loo_proba(self.X, self.y) if X_test is None else model.predict_proba(X_test)
+        proba = np.zeros((len(fitted), len(self.classes)))  # a fold may lack a class
+        proba[:, np.searchsorted(self.classes, model.classes_)] = fitted
         return proba
 
     def _score_predictions(
@@ -330,20 +319,13 @@ def _take_rows(X: Any, indices: Int[np.ndarray, "n"]) -> Any:
     )
 
 
-def _list_folds(assignment: Int[np.ndarray, "N"]) -> list[_Fold]:
-    masks = (assignment == fold for fold in np.unique(assignment))
-    return [(np.flatnonzero(~is_test), np.flatnonzero(is_test)) for is_test in masks]
-
-
 def _create_folds(rows: LabeledRows, y: Labels, cv: Any, groups: np.ndarray | None) -> list[_Fold]:
     if cv is None and rows.groups is not None:
-        return _list_folds(assign_folds(rows.groups, rows.labels))
+        return list(PredefinedSplit(assign_folds(rows.groups, rows.labels)).split())
     if isinstance(cv, Integral) and groups is not None:
         cv = StratifiedGroupKFold(cv)
-    splits, indices = (
-        check_cv(cv, y, classifier=True).split(rows.values, y, groups),
-        np.arange(len(y)),
-    )
+    splits = check_cv(cv, y, classifier=True).split(rows.values, y, groups)
+    indices = np.arange(len(y))
     if not (folds := [(indices[train], indices[test]) for train, test in splits]):
         raise ValueError(
             "cv gave no splits. Pass a number of folds, a splitter or a list of splits."
@@ -363,12 +345,12 @@ def _find_groups_parameter(classifier: Any) -> str | None:
     return "groups" if has_fit_parameter(classifier, "groups") else None
 
 
-def _fit_split(classifier: Any, split: _Split) -> Any:
-    has_groups = split.groups is not None and len(pd.unique(split.groups)) > 1
+def _fit_copy(classifier: Any, X: Any, y: Labels, groups: np.ndarray | None) -> Any:
+    has_groups = groups is not None and len(pd.unique(groups)) > 1
     name = _find_groups_parameter(classifier) if has_groups else None
     with warnings.catch_warnings():  # they were reported once, by their rows in X
         warnings.filterwarnings("ignore", ".*isolated_values='keep'")
-        return clone(classifier).fit(split.X, split.y, **{name: split.groups} if name else {})
+        return clone(classifier).fit(X, y, **{name: groups} if name else {})
 
 
 def _calibrate(model: BayesianGaussianClassifier) -> BayesianGaussianClassifier:

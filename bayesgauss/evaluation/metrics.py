@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
+from scipy.stats import rankdata
 
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Schema
@@ -47,8 +48,7 @@ def compute_log_losses(
     proba: Float[np.ndarray, "N K"], labels: Int[np.ndarray, "N"]
 ) -> Float[np.ndarray, "N"]:
     true_class = proba[np.arange(len(labels)), labels]
-    floored = np.maximum(true_class, np.finfo(float).eps)
-    return -np.log(floored)
+    return -np.log(np.maximum(true_class, np.finfo(float).eps))
 
 
 def score_decisions(predicted: Int[np.ndarray, "N"], labels: Int[np.ndarray, "N"]) -> RowTerms:
@@ -72,20 +72,15 @@ def _compute_auc_terms(
         return terms + np.nan
     for index in classes:
         is_positive = labels == index
-        positive, negative = proba[is_positive, index], proba[~is_positive, index]
-        above, below = _compute_ranks(positive, negative), 1 - _compute_ranks(negative, positive)
+        ranks = rankdata(proba[:, index])
+        positive, negative = ranks[is_positive], ranks[~is_positive]
+        # A rank among all rows, less that on the row's own side, counts the other side's below it.
+        above = (positive - rankdata(positive)) / len(negative)
+        below = 1 - (negative - rankdata(negative)) / len(positive)
         terms += (auc := above.mean())
         terms[is_positive] += (above - auc) * len(labels) / len(positive)
         terms[~is_positive] += (below - auc) * len(labels) / len(negative)
     return terms / len(classes)
-
-
-def _compute_ranks(values: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Return the fraction of ``reference`` below each value, counting a tie as a half."""
-    ordered = np.sort(reference)
-    return (ordered.searchsorted(values) + ordered.searchsorted(values, "right")) / (
-        2 * len(ordered)
-    )
 
 
 def score_probabilities(proba: Float[np.ndarray, "N K"], labels: Int[np.ndarray, "N"]) -> RowTerms:

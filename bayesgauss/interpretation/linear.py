@@ -9,7 +9,7 @@ from bayesgauss.core.discriminant import get_members
 from bayesgauss.fitting.result import FitResult
 
 
-def find_nonlinearity(result: FitResult) -> str | None:
+def _find_nonlinearity(result: FitResult) -> str | None:
     """Return why the discriminants are not linear, and the remedy; None if they are linear."""
     model = result.best_member
     if not model.statistics.structure.shared or len(result.model.members) > 1:
@@ -37,7 +37,7 @@ def compute_coefficients(
 
     Raise ``AttributeError`` if the discriminants are not linear.
     """
-    if reason := find_nonlinearity(result):
+    if reason := _find_nonlinearity(result):
         raise AttributeError(
             f"This model has no coef_ or intercept_, because its discriminants are not linear: "
             f"{reason}."

@@ -46,6 +46,17 @@ def _format_number(value: float) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+def _get_render_options(name: str, table: pd.DataFrame) -> dict[str, Any]:
+    return {
+        "header": name != "model",
+        "na_rep": "",
+        "float_format": _format_number,
+        "max_rows": _MAX_PRINTED_ROWS,
+        "max_cols": _MAX_PRINTED_COLUMNS,
+        "show_dimensions": "truncate",
+    }
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ModelSummary:
     """What ``summary()`` returns. It prints as text, and as HTML in a notebook.
@@ -91,27 +102,12 @@ class ModelSummary:
         """The tables that apply, by attribute name."""
         return {name: table for name in _TITLES if (table := getattr(self, name)) is not None}
 
-    def _render_tables(self, render: Callable[..., str]) -> Iterator[tuple[str, str]]:
-        for name, table in self.tables.items():
-            is_long = len(table) > _MAX_PRINTED_ROWS or table.shape[1] > _MAX_PRINTED_COLUMNS
-            yield (
-                _TITLES[name],
-                render(
-                    table,
-                    header=name != "model",
-                    na_rep="",
-                    float_format=_format_number,
-                    max_rows=_MAX_PRINTED_ROWS,
-                    max_cols=_MAX_PRINTED_COLUMNS,
-                    show_dimensions=is_long,
-                ),
-            )
-
     def __repr__(self) -> str:
-        def render_text(table: pd.DataFrame, header: bool, **options: Any) -> str:
-            return table.to_string(header=header, line_width=100 if header else None, **options)
-
-        sections = list(self._render_tables(render_text))
+        sections = []
+        for name, table in self.tables.items():
+            line_width = None if name == "model" else 100
+            text = table.to_string(line_width=line_width, **_get_render_options(name, table))
+            sections.append((_TITLES[name], text))
         sections += [("Notes", "\n".join(self.notes))] * bool(self.notes)
         parts = (f"{title}\n{'-' * len(title)}\n{text}" for title, text in sections)
         lines = "\n\n".join([self.title, *parts]).splitlines()
@@ -120,13 +116,15 @@ class ModelSummary:
     def to_html(self) -> str:
         """Return an HTML fragment, in which labels and column names are escaped."""
         parts = [f"<h3>{html.escape(self.title)}</h3>"]
-        for title, table in self._render_tables(pd.DataFrame.to_html):
-            parts += [f"<h4>{title}</h4>", table]
+        for name, table in self.tables.items():
+            parts += [
+                f"<h4>{_TITLES[name]}</h4>",
+                table.to_html(**_get_render_options(name, table)),
+            ]
         parts += [f"<p>{html.escape(note)}</p>" for note in self.notes]
         return "\n".join(["<div>", *parts, "</div>"])
 
-    def _repr_html_(self) -> str:
-        return self.to_html()
+    _repr_html_ = to_html
 
 
 def get_feature_index(result: FitResult) -> pd.Index:
@@ -206,14 +204,9 @@ def _score_classes(
     if "label" in result.best_member.latent:  # those totals are EM's estimates
         weight = record.weight
     is_wrong = labels != predicted
-    support, false_negatives, false_positives = (
-        np.bincount(indices, each, len(count))
-        for indices, each in (
-            (labels, weight),
-            (labels, weight * is_wrong),
-            (predicted, weight * is_wrong),
-        )
-    )
+    support = np.bincount(labels, weight, len(count))
+    false_negatives = np.bincount(labels, weight * is_wrong, len(count))
+    false_positives = np.bincount(predicted, weight * is_wrong, len(count))
     rates = {
         "sensitivity": 1 - false_negatives / support,
         "specificity": 1 - false_positives / (support.sum() - support),

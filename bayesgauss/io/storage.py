@@ -153,18 +153,16 @@ def _validate_shapes(result: FitResult) -> None:
     is_valid &= schema.columns is None or len(schema.columns) == schema.feature_count
     is_valid &= result.model.class_count.shape == (class_count,)
     is_valid &= len(result.model.weights) == len(result.model.members)
-    for model in result.model.members if is_valid else ():
-        features, classes = model.features, model.component_class
+    for member in result.model.members if is_valid else ():
+        features, classes = member.features, member.component_classes
         level_counts = schema.features.level_counts if schema.features else None
         feature_count = schema.feature_count
         if features is not None:
             is_valid &= features.level_counts == (level_counts or (0,) * feature_count)
             if features.level_frequency is not None:
                 feature_count += len(features.level_frequency)
-        if classes is not None:
-            is_valid &= np.array_equal(np.unique(classes), np.arange(class_count))
-        component_count = class_count if classes is None else len(classes)
-        is_valid &= _has_shape(model.statistics, component_count, feature_count)
+        is_valid &= np.array_equal(np.unique(classes), np.arange(class_count))
+        is_valid &= _has_shape(member.statistics, len(classes), feature_count)
     if not is_valid:
         raise ValueError("its arrays do not match its classes and columns")
 
