@@ -20,6 +20,7 @@ from bayesgauss.core.scoring import (
     compute_observed_fraction,
     interpolate_temperature,
 )
+from bayesgauss.core.structure import replace_zeros
 from bayesgauss.data.labels import FOLD_COUNT
 from bayesgauss.data.rows import LabeledRows, fill_with_medians, select_rows
 from bayesgauss.data.schema import Table
@@ -124,10 +125,11 @@ class HeldOut:
         if sample.rows.groups is not None:
             pairs = labels.astype(int) * FOLD_COUNT + sample.folds
             remaining += 1 - np.bincount(pairs, count)[pairs]
-        is_resumed = np.append(sample.class_weight, 0) > 2 * np.bincount(
-            labels, sample.rows.weights, class_count + 1
-        )
-        return (labels < class_count) & ((remaining > (member.prior is None)) | is_resumed[labels])
+        if not sample.has_all_rows:
+            sampled = np.bincount(labels, sample.rows.weights, class_count + 1)
+            unsampled = subtract_weight(np.append(sample.class_weight, 0), sampled)
+            remaining += unsampled[labels] / sample.unit_weight
+        return (labels < class_count) & (remaining > (member.prior is None))
 
     def select_calibration_rows(self, member: Member, score_count: int = 2**18) -> CalibrationRows:
         """Select the rows for about ``score_count`` scores of a row under a class."""
@@ -225,9 +227,12 @@ class HeldOut:
                 [self._score_tempered(each, rows.indices)[0].T for each in model.members]
             )
             is_kept = self.sample.folds[rows.indices] != np.arange(FOLD_COUNT)[:, None]
-            self._fold_weights[model] = np.array(
+            weights = np.array(
                 [fit_weights(scores, rows._replace(weight=each)) for each in rows.weight * is_kept]
             )
+            # Their sum is a temperature, which must stay for thresholds to carry over to new rows.
+            scale = sum(model.weights) / replace_zeros(weights.sum(1, keepdims=True))
+            self._fold_weights[model] = weights * scale
         return self._fold_weights[model]
 
     def score_model(
