@@ -197,3 +197,12 @@ def test_stack_with_missing_values_and_levels_that_its_components_separate():
     model = bg.AutoGaussianClassifier(categorical_features=[0, 1]).fit(rows, labels)
     assert all(member.is_finite for member in model.fit_result_.model.members)
     assert np.mean(model.loo_proba(rows, labels).argmax(1) == labels) > 0.85
+
+
+def test_feature_that_is_constant_in_each_component_has_no_scatter_beside_missing_values():
+    rng, labels = np.random.default_rng(0), np.arange(240) % 2
+    rows = np.c_[rng.integers(2, size=240), rng.normal(labels, 1, (2, 240)).T]
+    rows[:, 1] += 30 * rows[:, 0]
+    rows[::7, 2] = np.nan
+    model = bg.BayesianMixtureClassifier(calibrate=False).fit(rows, labels)
+    assert not model.fit_result_.best_member.statistics.scatter[:, 0].any()
