@@ -204,12 +204,15 @@ def _add_moments(a: _Moments, b: _Moments) -> _Moments:
     return _Moments(a.total + b.total, np.add(a.scatter, b.scatter, out=a.scatter), *extremes)
 
 
-def _find_origin(X: Float[Array, "N D"], rows: _SortedRows) -> Float[Array, "K D"]:
+def _find_origin(
+    X: Float[Array, "N D"], rows: _SortedRows, imputer: Imputer | None
+) -> Float[Array, "K D"]:
     """Return the median of three rows of each class: near its mean, and exact if it is constant."""
     xp, starts = get_backend(X), rows.starts[:, None]
     position = starts[:-1] + (starts[1:] - starts[:-1]) * np.array([1, 3, 5]) // 6
     a, b, c = X[rows.order[xp.minimum(position.T, len(rows.order) - 1)]].astype("float64")
-    return xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+    median = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+    return median if imputer is None else np.where(np.isnan(median), imputer.mean, median)
 
 
 def _center_moments(
@@ -234,12 +237,15 @@ def _sum_residuals(
     xp, shape = get_backend(values), values.shape
     extremes = xp.find_extremes(values.reshape(-1, shape[2]))
     values = values.astype("float64", copy=False)
-    values -= origin[block_class, None]
     covariance_count = 1 if structure.shared else len(values)
-    values = values.reshape(covariance_count, -1, shape[2])
-    row_weight = xp.ones(values.shape[:2]) if weight is None else weight.reshape(values.shape[:2])
+    row_weight = (xp.ones(shape[:2]) if weight is None else weight).reshape(covariance_count, -1)
     if imputer is not None:
-        uncertainty = imputer.fill_residuals(block_class[:covariance_count], values, row_weight)
+        mean = imputer.mean[block_class, None]
+        residual = (values - mean).reshape(covariance_count, -1, shape[2])
+        uncertainty = imputer.fill_residuals(block_class[:covariance_count], residual, row_weight)
+        np.add(residual.reshape(shape), mean, out=values, where=np.isnan(values))
+    values -= origin[block_class, None]
+    values = values.reshape(covariance_count, -1, shape[2])
     total = xp.matmul(row_weight.reshape(len(block_class), 1, -1), values.reshape(shape))[:, 0]
     if weight is not None:
         values *= xp.sqrt(row_weight)[:, :, None]
@@ -257,7 +263,7 @@ def _sum_by_class(
     """Summarise each class in cache-sized blocks, with BLAS's symmetric product."""
     shape = class_count, feature_count = len(rows.count), X.shape[1]
     structure = STRUCTURES[covariance_type]
-    origin = imputer.mean if imputer else _find_origin(X, rows)
+    origin = _find_origin(X, rows, imputer)
 
     def summarize_block(index: int, block: slice) -> _Moments:
         values = np.ascontiguousarray(take_rows(X, rows.order[block]))
@@ -322,7 +328,7 @@ def _summarize_blocks(
 ) -> ClassStatistics:
     xp, structure = get_backend(X), STRUCTURES[covariance_type]
     values, weight = _gather_blocks(X, rows, block_starts, rows.starts[block_class + 1], block_rows)
-    origin = _find_origin(X, rows) if imputer is None else imputer.mean
+    origin = _find_origin(X, rows, imputer)
     total, scatter, *extremes = _sum_residuals(
         values, weight, block_class, origin, structure, imputer
     )
