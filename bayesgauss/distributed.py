@@ -81,7 +81,8 @@ def fit[Classifier: StreamingClassifier](
     array([0, 1, 2])
     """
     _validate_classifier(estimator)
-    settings, X = estimator.read_settings(), _partition_by_rows(X)
+    settings = estimator.read_settings()
+    X = _partition_by_rows(X)
     categorical = _select_categorical_columns(X, estimator.categorical_features)
     summarize = dask.delayed(
         partial(_summarize_partition, settings, categorical, estimator.unlabeled_value)
@@ -119,7 +120,8 @@ def predict_proba(model: BaseClassifier, X: Any) -> Any:
     >>> bg.distributed.predict_proba(model, da.from_array(X, chunks=50)).compute().shape
     (150, 3)
     """
-    result, X = get_fit_result(model), _partition_by_rows(X)
+    result = get_fit_result(model)
+    X = _partition_by_rows(X)
     # Without its sample of rows, the result is pickled without computing held-out scores.
     summary = dataclasses.replace(result.summary, reservoir=None)
     result = dataclasses.replace(result, summary=summary)
@@ -223,7 +225,8 @@ def _truncate_counts(counts: pd.Series) -> pd.Series:
 
 def _validate_text_column(schema: Schema, index: int, counts: pd.Series) -> None:
     """Raise ``ValueError`` for numbers with a typo, and for identifiers."""
-    name, levels = schema.describe_column(index), counts.index.to_numpy(object)
+    name = schema.describe_column(index)
+    levels = counts.index.to_numpy(object)
     if is_numeric_text(levels, counts.to_numpy(int)):
         raise ValueError(
             f"{name} is mostly numbers, but holds text such as {levels[0]!r}. Convert it to "

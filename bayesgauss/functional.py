@@ -99,7 +99,8 @@ def class_statistics(
     [1. 5.]
     """
     get_structure(covariance_type)
-    rows, y = _convert_to_float(X), jnp.asarray(y)
+    rows = _convert_to_float(X)
+    y = jnp.asarray(y)
     weight = (
         jnp.ones_like(y, rows.dtype)
         if sample_weight is None
@@ -349,8 +350,10 @@ def untrained_discriminant(
 def _compute_output(
     output: str, discriminant: AnyDiscriminant, X: ArrayLike, max_missing: int
 ) -> Array:
-    X, members = _convert_to_float(X), get_members(discriminant)
-    shape, column_count = members[0].mean.shape, members[0].column_count
+    X = _convert_to_float(X)
+    members = get_members(discriminant)
+    shape = members[0].mean.shape
+    column_count = members[0].column_count
     if X.ndim == 0 or X.shape[-1] != column_count or len(shape) != 2:
         raise ValueError(
             f"X has shape {X.shape} and the class means {shape}. Pass rows of {column_count} "
@@ -563,7 +566,8 @@ def sample(
     >>> X.shape, y.shape
     ((5, 4), (5,))
     """
-    member, keys = _cast_tree(get_members(discriminant)[0]), iter(jax.random.split(key, 5))
+    member = _cast_tree(get_members(discriminant)[0])
+    keys = iter(jax.random.split(key, 5))
 
     def draw_noise(generator: Any, *arguments: Any) -> Array:
         return generator(next(keys), *arguments, member.mean.dtype)

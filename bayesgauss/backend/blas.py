@@ -17,7 +17,8 @@ from scipy.linalg import cython_blas
 
 @cache
 def _load_routine(name: str) -> Callable[..., None]:
-    capsule, api = cython_blas.__pyx_capi__[name], ctypes.pythonapi
+    capsule = cython_blas.__pyx_capi__[name]
+    api = ctypes.pythonapi
     get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = get_pointer(("PyCapsule_GetPointer", api))(capsule, get_name(capsule))

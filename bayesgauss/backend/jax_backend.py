@@ -43,7 +43,8 @@ def _compute_log1p_by_series(x: Array) -> Array:
     exponent = (bits - _ROOT_HALF_BITS) >> _MANTISSA_BITS
     f = jnp.where(exponent == 0, x, (bits - (exponent << _MANTISSA_BITS)).view(x.dtype) - 1)
     divisor = 2 + f + 0 * x  # NaN unless x is finite
-    square, series = jnp.square(f / divisor), jnp.zeros((), x.dtype)
+    square = jnp.square(f / divisor)
+    series = jnp.zeros((), x.dtype)
     for odd in range(21, 0, -2):
         series = series * square + 2 / odd
     # Ending in a division keeps XLA from repeating all this for each use of the result.

@@ -118,7 +118,8 @@ class NumpyBackend:
         self, matrices: Float[Array, "C I J"], index: Int[Array, "N"], vectors: Float[Array, "N J"]
     ) -> Float[Array, "N I"]:
         """Multiply each vector by ``matrices[index]``, without gathering the matrices."""
-        order, products = np.argsort(index), np.empty((len(index), matrices.shape[1]))
+        order = np.argsort(index)
+        products = np.empty((len(index), matrices.shape[1]))
         starts = np.searchsorted(index[order], np.arange(len(matrices) + 1))
         for matrix, rows in zip(matrices, np.split(order, starts[1:-1]), strict=True):
             products[rows] = vectors[rows] @ matrix.T
@@ -173,7 +174,8 @@ class NumpyBackend:
         self, scale: Float[Array, "K D"], offset: Float[Array, "K D"], X: Float[Array, "N D"]
     ) -> Float[Array, "K N"]:
         """Return |scaleₖ ∘ x − offsetₖ|²."""
-        columns, total = self.transpose_rows(X), np.empty((len(offset), len(X)), X.dtype)
+        columns = self.transpose_rows(X)
+        total = np.empty((len(offset), len(X)), X.dtype)
         for classes in _split_classes(len(offset), X.size):
             whitened = scale[classes, :, None] * columns
             whitened -= offset[classes, :, None]
@@ -189,9 +191,11 @@ def _split_classes(class_count: int, element_count: int, multiple: int = 1) -> I
 
 def _compute_distances_in_bands(whitener: Array, offset: Array, X: Array) -> Array:
     """Multiply by a band of rows of many whiteners at once, skipping the zeros to its right."""
-    (class_count, feature_count), row_count = offset.shape, len(X)
+    class_count, feature_count = offset.shape
+    row_count = len(X)
     rows = np.empty((row_count, 1 + feature_count), X.dtype)
-    rows[:, 0], rows[:, 1:] = -1, X  # so that the product subtracts the offset
+    rows[:, 0] = -1
+    rows[:, 1:] = X  # so that the product subtracts the offset
     total = np.zeros((class_count, row_count), X.dtype)
     band_count = min(
         feature_count // _MIN_BAND_SIZE + 1, total.size * feature_count // _MIN_BAND_ELEMENTS
@@ -209,7 +213,8 @@ def _compute_distances_in_bands(whitener: Array, offset: Array, X: Array) -> Arr
 
 
 def _compute_distances_by_class(whitener: Array, offset: Array, X: Array) -> Array:
-    total, whitened = np.empty((len(offset), len(X)), X.dtype), np.empty(X.shape, X.dtype)
+    total = np.empty((len(offset), len(X)), X.dtype)
+    whitened = np.empty(X.shape, X.dtype)
     for index in range(len(offset)):
         whitened[:] = X
         multiply_lower_in_place(whitener[index], whitened)

@@ -226,7 +226,8 @@ def _read_training_set(arguments: Namespace) -> tuple[pd.DataFrame, np.ndarray, 
         groups=arguments.groups,
     )
     groups = None if arguments.groups is None else X.pop(X.columns[-1]).to_numpy()
-    classes, categorical = pd.unique(y).tolist(), list(X.select_dtypes(exclude="number"))
+    classes = pd.unique(y).tolist()
+    categorical = list(X.select_dtypes(exclude="number"))
     parts = [f"{len(X):,} rows", f"{X.shape[1]:,} features: {format_values(list(X))}"]
     parts += [f"{len(categorical):,} categorical: {format_values(categorical)}"] * bool(categorical)
     print(*parts, f"{len(classes):,} classes: {format_values(classes)}", sep="; ", file=sys.stderr)

@@ -50,14 +50,16 @@ class FeatureMatcher:
     def __init__(
         self, schema: Schema, reader: TableReader, arguments: Namespace, ignored: list[str]
     ) -> None:
-        self._schema, self._reader = schema, reader
+        self._schema = schema
+        self._reader = reader
         self._indices = self._find_features(arguments, ignored)  # of the file's column, by feature
         self._warned_features: set[int] = set()
         self.columns = list(self._indices.values())
         self.categorical_columns = [self._indices[j] for j in self._indices if j in schema.levels]
 
     def _find_features(self, arguments: Namespace, ignored: list[str]) -> dict[int, int]:
-        reader, names = self._reader, get_column_names(self._schema)
+        reader = self._reader
+        names = get_column_names(self._schema)
         if names and (not arguments.no_header or all(map(str.isdecimal, names))):
             used = {feature: name for feature, name in enumerate(names) if name not in ignored}
             other_names = [name for name in ignored if name not in names]  # checked for typos

@@ -102,7 +102,8 @@ class Posterior(Structured):
 
 def expand_prior(prior: NIW, feature_count: int, structure: Structure) -> NIW:
     """Give a prior of arrays a (D,) mean, and a (D, D) scale if dense or else a (D,) one."""
-    vector, matrix = (feature_count,), (feature_count, feature_count)
+    vector = (feature_count,)
+    matrix = (feature_count, feature_count)
     allowed: dict[str, list] = {
         "mean": [(), vector],
         "kappa": [()],
@@ -115,7 +116,8 @@ def expand_prior(prior: NIW, feature_count: int, structure: Structure) -> NIW:
                 f"The prior's {name} has shape {shape}. For {feature_count} features, give it "
                 f"shape {' or '.join(map(str, shapes))}."
             )
-    xp, scale = get_backend(prior.scale), prior.scale
+    xp = get_backend(prior.scale)
+    scale = prior.scale
     variances = xp.diag(scale) if scale.ndim == 2 else xp.full(vector, scale)
     if structure.dense:
         scale = (scale + scale.T) / 2 if scale.ndim == 2 else xp.diag(variances)
@@ -126,12 +128,16 @@ def expand_prior(prior: NIW, feature_count: int, structure: Structure) -> NIW:
 
 def update_prior(prior: NIW, statistics: ClassStatistics) -> Posterior:
     """Condition a prior on statistics. Its scale is (D, D) if they are dense, else (D,)."""
-    structure, count, active = statistics.structure, statistics.count, statistics.active
+    structure = statistics.structure
+    count = statistics.count
+    active = statistics.active
     xp = get_backend(count, prior.scale)
     shrinkage_weight = prior.kappa / replace_zeros(prior.kappa + count)
-    difference, weight = statistics.mean - prior.mean, shrinkage_weight * count
+    difference = statistics.mean - prior.mean
+    weight = shrinkage_weight * count
     if statistics.factor is None:
-        scale, factor = statistics.scatter, None
+        scale = statistics.scatter
+        factor = None
         if not xp.is_known_true(weight == 0):  # an empty prior needs no pass over the matrices
             scale = scale + structure.compute_outer(weight, difference)
         scale = structure.constrain_scatter(scale, active)
@@ -158,7 +164,8 @@ def diagonalize_factor(
     factor: Float[Array, "K R D"], whitener: Float[Array, "D D"]
 ) -> tuple[Float[Array, "K R"], Float[Array, "K R D"]]:
     """Whiten low-rank scatter; return its eigenvalues, and eigenvectors of those squared norms."""
-    xp, whitened = get_backend(factor), multiply_stack(factor, whitener.T)
+    xp = get_backend(factor)
+    whitened = multiply_stack(factor, whitener.T)
     eigenvalues, rotation = xp.eigh(xp.matmul(whitened, whitened.mT))
     return xp.maximum(eigenvalues, 0), xp.matmul(rotation.mT, whitened)
 
@@ -180,7 +187,8 @@ def compute_density_shape(
     ``kappa`` and ``df`` are passed apart so that leave-one-out can lower them. ``tail_df`` is that
     of a Student-t likelihood, whose tails add to those that the posterior's uncertainty gives.
     """
-    structure, zeros = posterior.structure, get_backend(kappa).zeros_like(kappa)
+    structure = posterior.structure
+    zeros = get_backend(kappa).zeros_like(kappa)
     class_count, feature_count = posterior.mean.shape
     block_size = structure.get_block_size(feature_count)
     if method == "predictive":
@@ -258,8 +266,11 @@ def compute_log_evidence(
 ) -> Float[Array, ""]:
     """Return the log marginal likelihood log p(X, y), over the active features."""
     posterior = update_prior(prior, statistics)
-    structure, count, active = posterior.structure, posterior.count, posterior.active
-    xp, active_count = get_backend(posterior.scale), posterior.active_count
+    structure = posterior.structure
+    count = posterior.count
+    active = posterior.active
+    xp = get_backend(posterior.scale)
+    active_count = posterior.active_count
 
     # One gamma ratio and one pivot per variance; a scalar covariance has one for all features.
     ignored_count = len(active) - active_count if structure.dense else 0

@@ -25,7 +25,8 @@ def compute_log_gamma_ratio(a: Array, step: Array) -> Array:
     xp = get_backend(a, step)
 
     def sum_series(x: Array) -> Array:
-        total, inverse_square = _STIRLING[-1], 1 / (x * x)
+        total = _STIRLING[-1]
+        inverse_square = 1 / (x * x)
         for coefficient in _STIRLING[-2::-1]:
             total = total * inverse_square + coefficient
         return total / x
@@ -81,7 +82,8 @@ def sum_log1p(terms: Float[Array, "... B N"], overflow_safe: bool) -> Float[Arra
             break
         if is_odd:
             total = total + xp.fast_log1p(terms[..., -1, :])
-        a, b = terms[..., :half, :], terms[..., half : 2 * half, :]
+        a = terms[..., :half, :]
+        b = terms[..., half : 2 * half, :]
         terms = a + b + a * b  # (1 + a)(1 + b) − 1, in which small terms keep their digits
     total = total + sum_blocks(xp.fast_log1p(terms))
     return total + 0 * total
@@ -101,7 +103,8 @@ def compute_outlier_score(
     structure: Structure, coefficients: LogDensityCoefficients, drop: Array, dimension: Array
 ) -> Array:
     """Convert a log-density drop to a score that is about standard normal for a class member."""
-    xp, power = get_backend(drop), coefficients.power
+    xp = get_backend(drop)
+    power = coefficients.power
     dimension = xp.maximum(dimension, 1)
     expected = dimension / 2
     if power is not None:

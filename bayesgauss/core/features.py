@@ -65,7 +65,8 @@ class LevelEstimator(NamedTuple):
 
 def find_levels(features: FeatureMap, X: Float[Array, "N D"]) -> Int[Array, "N J"]:
     """Return the level index in each categorical column; L for NaN or an unknown code."""
-    xp, sizes = get_backend(X), features.sizes
+    xp = get_backend(X)
+    sizes = features.sizes
     codes = X[:, features.categorical_columns]
     is_known = (codes >= 0) & (codes < sizes)
     return xp.where(is_known, codes + (sizes.cumsum() - sizes), sizes.sum()).astype("int32")
@@ -73,9 +74,12 @@ def find_levels(features: FeatureMap, X: Float[Array, "N D"]) -> Int[Array, "N J
 
 def map_features(features: FeatureMap, X: Float[Array, "N D"]) -> tuple[Array, Array]:
     """Return the Gaussian features, and each row's log-Jacobian over its observed values."""
-    xp, mapped, log_jacobian = get_backend(X, features.scale), X, 0
+    xp = get_backend(X, features.scale)
+    mapped = X
+    log_jacobian = 0
     if features.scale is not None:
-        is_observed, scale = (features.scale > 0) & ~xp.isnan(X), replace_zeros(features.scale)
+        is_observed = (features.scale > 0) & ~xp.isnan(X)
+        scale = replace_zeros(features.scale)
         difference = xp.where(is_observed, X - features.center, 0)
         mapped = xp.where(is_observed, xp.arcsinh(difference / scale), X)
         log_jacobian = -xp.where(is_observed, xp.log(xp.hypot(scale, difference)), 0).sum(1)
@@ -94,14 +98,16 @@ def invert_transform(features: FeatureMap, mapped: Float[Array, "... D"]) -> Flo
     """Return features in the data's units."""
     if features.scale is None:
         return mapped
-    xp, is_transformed = get_backend(mapped), features.scale > 0
+    xp = get_backend(mapped)
+    is_transformed = features.scale > 0
     values = features.center + features.scale * xp.sinh(xp.where(is_transformed, mapped, 0))
     return xp.where(is_transformed, values, mapped)
 
 
 def sum_by_column(features: FeatureMap, per_level: Float[Array, "K L"]) -> Float[Array, "K L"]:
     """Replace each level's value by the total over its column's levels."""
-    xp, column = get_backend(per_level), features.level_column
+    xp = get_backend(per_level)
+    column = features.level_column
     return xp.reduce_segments("sum", per_level.T, column, len(features.sizes))[column].T
 
 

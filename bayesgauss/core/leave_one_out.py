@@ -91,7 +91,8 @@ def create_downdate(
     ``whitener`` is that of T, and ``basis`` diagonalises S with these ``eigenvalues`` relative to
     T. In the low-rank form it is as ``diagonalize_factor`` gives it; otherwise it also whitens T.
     """
-    xp, is_low_rank = get_backend(basis), posterior.factor is not None
+    xp = get_backend(basis)
+    is_low_rank = posterior.factor is not None
     center = select_center(posterior.mean)
     location = posterior.mean - center
     spectrum = xp.maximum(eigenvalues, 0)[:, None, :] + strengths[:, None]
@@ -128,7 +129,9 @@ def _compute_inner_products(
     downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, "N"] | None
 ) -> list[Float[Array, "M L B N"]]:
     """Return aΨ⁻¹a for a = x − m, and bΨ⁻¹b and aΨ⁻¹b for b = x − m_y if given ``labels``."""
-    xp, basis, location = get_backend(X), downdate.basis, downdate.location
+    xp = get_backend(X)
+    basis = downdate.basis
+    location = downdate.location
     X = X if downdate.whitener is None else xp.matmul(X, downdate.whitener.T)
     residual = None if labels is None else X - location[labels]
 
@@ -137,7 +140,8 @@ def _compute_inner_products(
             return basis[:, :, None] * xp.transpose_rows(rows)
         return multiply_stack(basis, rows.T)
 
-    offset, structure = whiten_vectors(basis, location), downdate.posterior.structure
+    offset = whiten_vectors(basis, location)
+    structure = downdate.posterior.structure
     is_triangular = basis.ndim == 3 and downdate.discriminant is not None
     if residual is None and is_triangular and downdate.complement is None and not structure.shared:
         return [xp.compute_triangular_distances(basis, offset, X)[:, None, None]]
@@ -200,7 +204,8 @@ def _select_true_class(per_class: Array, labels: Int[Array, "N"]) -> Array:
 
 
 def _create_density(downdate: Downdate, products: _Products, kappa: Array, df: Array) -> _Density:
-    xp, posterior = get_backend(products.terms[0]), downdate.posterior
+    xp = get_backend(products.terms[0])
+    posterior = downdate.posterior
     student_df, factor = compute_density_shape(
         posterior, downdate.method, kappa, df, downdate.tail_df
     )
@@ -216,7 +221,9 @@ def _subtract_outer_product(
     structure: Structure, products: _Products, beta: Array, overflow_safe: bool
 ) -> _Products:
     """Restate the products under Ψ − βbbᵀ."""
-    xp, terms, beta = get_backend(products.terms[0]), products.terms, beta[..., None, :]
+    xp = get_backend(products.terms[0])
+    terms = products.terms
+    beta = beta[..., None, :]
     leverage = xp.minimum(beta * terms[1], 1 - MIN_REMAINING_DETERMINANT)
     remaining = 1 - leverage
     if structure.dense:
@@ -252,8 +259,11 @@ def _evaluate_without_rows(
     removal: Removal,
 ) -> Float[Array, "K L N"]:
     """Return ``evaluate(density)`` for each class's density without each row."""
-    xp, posterior, (labels, weight) = get_backend(X), downdate.posterior, removal
-    structure, overflow_safe = posterior.structure, precautions.overflow_safe
+    xp = get_backend(X)
+    posterior = downdate.posterior
+    labels, weight = removal
+    structure = posterior.structure
+    overflow_safe = precautions.overflow_safe
     changes_others = structure.shared or downdate.pooling is not None
     products = _measure_rows(
         downdate, X, labels if changes_others else None, precautions.max_missing
@@ -292,9 +302,11 @@ def compute_held_out_log_densities(
     evaluate = partial(_compute_log_density, precautions.overflow_safe)
     if removal is not None:
         return _evaluate_without_rows(evaluate, precautions, downdate, X, removal).T
-    posterior, classes = downdate.posterior, downdate.component_class
+    posterior = downdate.posterior
+    classes = downdate.component_class
     products = _measure_rows(downdate, X, None, precautions.max_missing)
-    kappa, df = posterior.kappa[:, None, None], downdate.df[:, :, None]
+    kappa = posterior.kappa[:, None, None]
+    df = downdate.df[:, :, None]
     scores = evaluate(_create_density(downdate, products, kappa, df))
     if classes is None:
         return scores.T
@@ -308,7 +320,8 @@ def compute_held_out_outlier_scores(
     """Return the outlier scores of removed rows; infinite under a class without rows."""
 
     def evaluate_score(density: _Density) -> Array:
-        coefficients, structure = density.coefficients, downdate.posterior.structure
+        coefficients = density.coefficients
+        structure = downdate.posterior.structure
         drop = compute_log_density_drop(coefficients, density.distance, precautions.overflow_safe)
         score = compute_outlier_score(structure, coefficients, drop, density.dimension)
         return get_backend(score).where(density.has_rows, score, float("inf"))
@@ -330,14 +343,16 @@ def prepare_strengths(
     one eigendecomposition serves all strengths. Statistics of rows projected onto their span omit
     a ``null_space``: its dimension, and the log-determinant of the change of units.
     """
-    xp, structure = get_backend(statistics.mean, strengths), statistics.structure
+    xp = get_backend(statistics.mean, strengths)
+    structure = statistics.structure
     posterior = compute_mean_only_posterior(
         statistics, target, strengths[0] * diagonal_share / unit_weight
     )
     covariance = compute_prior_covariance(posterior, target, diagonal_share)
     whitener = compute_whitener(covariance, posterior.active)
     if not structure.dense:
-        eigenvalues, basis = posterior.scale * xp.square(whitener), whitener
+        eigenvalues = posterior.scale * xp.square(whitener)
+        basis = whitener
     elif posterior.factor is None:
         whitened = xp.matmul(whitener, multiply_stack(posterior.scale, whitener[0].T))
         eigenvalues, vectors = xp.eigh(whitened)

@@ -50,8 +50,10 @@ def _invert_blocks(blocks: Float[Array, "S S N"]) -> tuple[Array, Float[Array, "
 
     def sweep_pivot(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         blocks, log_det = state
-        pivot, column = blocks[j, j], xp.set_at(blocks[j].copy(), j, -1)
-        log_det, ratio = log_det + xp.log(pivot), column / pivot
+        pivot = blocks[j, j]
+        column = xp.set_at(blocks[j].copy(), j, -1)
+        log_det = log_det + xp.log(pivot)
+        ratio = column / pivot
         blocks = xp.set_at(xp.set_at(blocks, j, 0), (slice(None), j), 0)
         return blocks - column[:, None] * ratio, log_det
 
@@ -67,10 +69,12 @@ def condition_on_observed(
     A stack of B precision matrices belongs to B equally long runs of the rows.
     Returns them with the conditional means, the conditional covariances, and log det P[S, S].
     """
-    xp, (columns, is_missing) = get_backend(residual), index
+    xp = get_backend(residual)
+    columns, is_missing = index
     both_missing = is_missing & is_missing[:, None]
     identity = xp.eye(len(columns), dtype=precision.dtype)[:, :, None]
-    size, rows = residual.shape[2], xp.arange(residual.shape[1])
+    size = residual.shape[2]
+    rows = xp.arange(residual.shape[1])
     run_count = 1 if precision.ndim == 2 else len(precision)
     run_length = residual.shape[1] // run_count
     first = 0 if run_count == 1 else rows // run_length * size
@@ -101,7 +105,8 @@ class Imputer(NamedTuple):
 
         Return the weighted sum of each block's conditional covariances.
         """
-        is_nan, size = np.isnan(residual), residual.shape[2]
+        is_nan = np.isnan(residual)
+        size = residual.shape[2]
         precision = self.precision[component % len(self.precision)]
         missing = is_nan & (get_diagonal(precision)[0] != 0)
         np.putmask(residual, is_nan, 0)
@@ -147,7 +152,9 @@ def marginalize(
     other: Float[Array, "N D"] | None = None,
 ) -> Marginal:
     """Measure a = x − location, and optionally a second residual b, over the observed features."""
-    xp, structure, whitener = get_backend(X), discriminant.structure, discriminant.whitener
+    xp = get_backend(X)
+    structure = discriminant.structure
+    whitener = discriminant.whitener
     is_nan = xp.isnan(X)
     missing = is_nan & discriminant.active
     dimension = (discriminant.active & ~missing).sum(1, dtype=whitener.dtype)

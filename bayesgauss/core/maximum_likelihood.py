@@ -56,7 +56,8 @@ def _compute_null_space_floor(
     statistics: ClassStatistics, moments: PooledMoments, tolerance: Array
 ) -> Float[Array, "D D"]:
     """Return the pooled variances, projected onto the directions in which no row varies."""
-    xp, unit = get_backend(statistics.mean), moments.variance**0.5
+    xp = get_backend(statistics.mean)
+    unit = moments.variance**0.5
     count = statistics.count
     within = statistics.scatter.sum(0) / count.sum()
     between = STRUCTURES["tied"].compute_outer(count, (statistics.mean - moments.mean) / unit)
@@ -83,11 +84,14 @@ def estimate_maximum_likelihood(
     floors come from the ``pooled`` statistics, if those are given. A singular covariance that
     ``has_min_floor`` gets the smallest.
     """
-    structure, active, xp = statistics.structure, statistics.active, get_backend(statistics.mean)
+    structure = statistics.structure
+    active = statistics.active
+    xp = get_backend(statistics.mean)
     pooled = pooled or statistics
     moments = compute_pooled_moments(pooled)
     exact = update_prior(NIW(moments.mean, 0.0, 0.0, 0.0), statistics)
-    divisor, count = replace_zeros(exact.df), structure.pool_classes(statistics.count)
+    divisor = replace_zeros(exact.df)
+    count = structure.pool_classes(statistics.count)
     df_per_row = replace_zeros(structure.get_df_per_row(exact.active_count))
     unit = structure.constrain_scatter(moments.variance, active) / df_per_row
     threshold = xp.maximum(tolerance, float(xp.finfo(unit.dtype).eps) ** 1.5) * unit
@@ -104,7 +108,9 @@ def estimate_maximum_likelihood(
         return xp.clip(unit_weight / replace_zeros(count), MIN_FLOOR, 1)
 
     def add_floor() -> tuple[Matrices, Matrices, Array]:
-        scale, class_floor, needs_floor = exact.scale, (active * unit)[None], is_singular
+        scale = exact.scale
+        class_floor = (active * unit)[None]
+        needs_floor = is_singular
         if structure.dense:
             zeros = xp.zeros_like(scale[0])
             null_floor = xp.cond(

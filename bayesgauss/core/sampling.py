@@ -25,8 +25,10 @@ def sample_rows(
     discriminant: Discriminant, noise: NoiseSource, row_count: int, labels: Array | None = None
 ) -> tuple[Float[Array, "N D"], Int[Array, "N"]]:
     """Draw rows and their class indices, or rows for the given ``labels``."""
-    xp, features = get_backend(discriminant.mean), discriminant.features
-    classes, class_count = discriminant.component_class, len(discriminant.log_prior)
+    xp = get_backend(discriminant.mean)
+    features = discriminant.features
+    classes = discriminant.component_class
+    class_count = len(discriminant.log_prior)
     if labels is None:
         cumulative = xp.exp(discriminant.log_prior - discriminant.log_prior.max()).cumsum()
         position = cumulative[-1] * noise.uniform((row_count,))
@@ -50,7 +52,8 @@ def sample_rows(
 def _sample_residuals(
     discriminant: Discriminant, noise: NoiseSource, components: Int[Array, "N"]
 ) -> Float[Array, "N D"]:
-    xp, structure = get_backend(discriminant.mean), discriminant.structure
+    xp = get_backend(discriminant.mean)
+    structure = discriminant.structure
     shape = (len(components), discriminant.mean.shape[1])
     variance = discriminant.spread[components, None]
     if discriminant.df is not None:

@@ -69,11 +69,13 @@ def get_member_scorers(scorer: Scorer | StackedScorer) -> tuple[Scorer, ...]:
 
 
 def prepare_scorer(discriminant: Discriminant) -> Scorer:
-    xp, correction = get_backend(discriminant.mean), discriminant.correction
+    xp = get_backend(discriminant.mean)
+    correction = discriminant.correction
     whitener = _get_whitener(discriminant)
     center = select_center(discriminant.mean)
     location = discriminant.mean - center
-    offset, log_det = whiten_vectors(whitener, location), compute_log_determinant(whitener)
+    offset = whiten_vectors(whitener, location)
+    log_det = compute_log_determinant(whitener)
     if correction is not None:
         log_det = log_det + compute_correction_log_determinant(correction)
     dimension = discriminant.active.sum(dtype=center.dtype)
@@ -112,7 +114,8 @@ def _compute_coefficients(
     discriminant: Discriminant, dimension: Array, log_det: Array
 ) -> LogDensityCoefficients:
     df = None if discriminant.df is None else discriminant.df[:, None]
-    structure, scale_factor = discriminant.structure, discriminant.spread[:, None]
+    structure = discriminant.structure
+    scale_factor = discriminant.spread[:, None]
     coefficients = compute_coefficients(structure, df, scale_factor, dimension)
     return coefficients._replace(constant=coefficients.constant - log_det / 2)
 
@@ -127,7 +130,8 @@ def center_rows(scorer: Scorer, X: Float[Array, "N D"], overflow_safe: bool) -> 
     if overflow_safe:
         xp = get_backend(centered)
         scale = xp.abs(get_diagonal(scorer.discriminant.whitener))
-        clip_threshold, size = xp.finfo(scale.dtype).max ** (1 / 3) / scale.max(0), xp.abs(centered)
+        clip_threshold = xp.finfo(scale.dtype).max ** (1 / 3) / scale.max(0)
+        size = xp.abs(centered)
         factor = xp.where(size > clip_threshold, clip_threshold / size, 1).min(1)
         centered = centered * xp.stop_gradient(factor)[:, None]
     return centered.astype(scorer.offset.dtype, copy=False)
@@ -144,7 +148,9 @@ def compute_squared_distances(
     scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions, by_feature: bool
 ) -> Float[Array, "M B N"]:
     """Return the squared Mahalanobis distances of centered, complete rows from each mean."""
-    xp, offset, whitener = get_backend(X), scorer.offset, _get_whitener(scorer.discriminant)
+    xp = get_backend(X)
+    offset = scorer.offset
+    whitener = _get_whitener(scorer.discriminant)
     if by_feature:
         return xp.square(whitener[:, :, None] * xp.transpose_rows(X) - offset[:, :, None])
     if whitener.ndim == 2:
@@ -171,7 +177,8 @@ def compute_row_distances(
     scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions
 ) -> Distances:
     """Measure rows of Gaussian features over their observed values."""
-    discriminant, X = scorer.discriminant, center_rows(scorer, X, precautions.overflow_safe)
+    discriminant = scorer.discriminant
+    X = center_rows(scorer, X, precautions.overflow_safe)
     if not precautions.max_missing:
         by_feature = discriminant.df is not None and discriminant.structure.form == "diagonal"
         squared = compute_squared_distances(scorer, X, precautions, by_feature)
@@ -192,7 +199,8 @@ def compute_log_densities(
     scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions
 ) -> Float[Array, "K N"]:
     """Return log p(x | k)."""
-    discriminant, features = scorer.discriminant, scorer.discriminant.features
+    discriminant = scorer.discriminant
+    features = scorer.discriminant.features
     mapped, log_jacobian = (X, 0) if features is None else map_features(features, X)
     distances = compute_row_distances(scorer, mapped, precautions)
     scores = compute_component_log_densities(distances, precautions.overflow_safe)
@@ -210,9 +218,11 @@ def compute_log_densities(
 
 def compute_observed_fraction(discriminant: Discriminant, X: Float[Array, "N D"]) -> Array:
     """Return (m − 1)/(d − 1) for each row that has m of the d columns in use, and 0 if m is 0."""
-    xp, features = get_backend(X, discriminant.mean), discriminant.features
+    xp = get_backend(X, discriminant.mean)
+    features = discriminant.features
     is_numeric = discriminant.active[: X.shape[1]]
-    missing_count, column_count = (xp.isnan(X) & is_numeric).sum(1), is_numeric.sum()
+    missing_count = (xp.isnan(X) & is_numeric).sum(1)
+    column_count = is_numeric.sum()
     if features is not None:
         missing_count += (find_levels(features, X) == features.sizes.sum()).sum(1)
         column_count += len(features.sizes)
@@ -253,7 +263,8 @@ def bound_likelihood_ratios(
     """Raise each class's ratio r to the row's largest likelihood to r + min_ratio (1 − r)."""
     if min_ratio is None:
         return scores
-    xp, min_ratio = get_backend(scores), min_ratio[:, None]
+    xp = get_backend(scores)
+    min_ratio = min_ratio[:, None]
     largest, shifted = xp.subtract_max(scores)
     return largest + xp.log(min_ratio + (1 - min_ratio) * xp.exp(shifted))
 
@@ -271,7 +282,8 @@ def _compute_incomplete_linear_scores(
     scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions
 ) -> Float[Array, "K N"]:
     """Return tied Gaussians' marginal log-densities, less the quadratic term for a distant row."""
-    xp, scores = get_backend(X), compute_log_densities(scorer, X, precautions)
+    xp = get_backend(X)
+    scores = compute_log_densities(scorer, X, precautions)
     threshold = 2 * scorer.intercept.min() - float(xp.finfo(scores.dtype).eps) ** -0.5  # type: ignore[union-attr]
     is_distant = scores.max(0) < threshold
 
@@ -296,7 +308,8 @@ def compute_logits(
     if precautions.max_missing:
         scores = _compute_incomplete_linear_scores(scorer, X, precautions)
         return scorer.log_prior + scores / _compute_temperature(scorer, X, precautions)
-    xp, centered = get_backend(X), center_rows(scorer, X, precautions.overflow_safe)
+    xp = get_backend(X)
+    centered = center_rows(scorer, X, precautions.overflow_safe)
     scores = xp.matmul(scorer.slope, centered.T) + scorer.intercept
     if precautions.overflow_safe:  # but near a class that is far from the others, these cancel
         quadratic = -compute_squared_distances(scorer, centered, precautions, False)[:, 0] / 2
@@ -322,7 +335,8 @@ def _propagate_overflow(scores: Float[Array, "K N"], precautions: Precautions) -
 
 
 def _predict_label(scorer: Scorer, X: Array, precautions: Precautions) -> Int[Array, "N"]:
-    xp, scores = get_backend(X), compute_logits(scorer, X, precautions)
+    xp = get_backend(X)
+    scores = compute_logits(scorer, X, precautions)
     return xp.where(xp.isfinite(scores.max(0)), scores.argmax(0).astype("int32"), -1)
 
 
@@ -351,7 +365,8 @@ def _predict_log_density(scorer: Scorer, X: Array, precautions: Precautions) -> 
 
 
 def _predict_log_marginal(scorer: Scorer, X: Array, precautions: Precautions) -> Float[Array, "N"]:
-    xp, scores = get_backend(X), _predict_log_density(scorer, X, precautions).T
+    xp = get_backend(X)
+    scores = _predict_log_density(scorer, X, precautions).T
     largest, shifted = xp.subtract_max(scorer.log_prior + scores)
     return largest + xp.log(xp.exp(shifted).sum(0))
 

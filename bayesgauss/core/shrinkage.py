@@ -47,7 +47,8 @@ def _compute_target_variance(
     slightly in each feature, and over hundreds of features that gives a perfect score on noise.
     A feature that does not clearly separate the classes gets its total variance, which does not.
     """
-    xp, within = get_backend(moments.mean), moments.within
+    xp = get_backend(moments.mean)
+    within = moments.within
     contrast_count = (statistics.count > 0).sum(dtype=within.dtype) - 1
     by_chance = contrast_count + 3 * xp.sqrt(2 * contrast_count) + 6  # χ²'s 99.9th percentile
     residual_df = statistics.count.sum() / unit_weight - contrast_count - 1
@@ -58,7 +59,8 @@ def _compute_target_variance(
 def compute_prior_target(
     statistics: ClassStatistics, by_range: Array, unit_weight: Array = 1.0
 ) -> PriorTarget:
-    xp, active = get_backend(statistics.mean), statistics.active
+    xp = get_backend(statistics.mean)
+    active = statistics.active
     moments = compute_pooled_moments(statistics)
     variance = _compute_target_variance(statistics, moments, unit_weight)
     squared_range = xp.square(xp.where(active, statistics.maximum - statistics.minimum, 1))

@@ -74,12 +74,14 @@ def summarize_classes(
     covariance_type: str,
 ) -> ClassStatistics:
     """Summarise rows by one masked pass for each class, in shapes that tracing allows."""
-    xp, structure = get_backend(X), STRUCTURES[covariance_type]
+    xp = get_backend(X)
+    structure = STRUCTURES[covariance_type]
     columns = xp.transpose_rows(X)
 
     def summarize_class(index: Array) -> tuple[Array, ...]:
         class_weight = xp.where(labels == index, weight, 0)
-        count, maximum = class_weight.sum(), xp.where(class_weight > 0, columns, -xp.inf).max(1)
+        count = class_weight.sum()
+        maximum = xp.where(class_weight > 0, columns, -xp.inf).max(1)
         # Measuring from one of its own values gives a constant feature exactly zero scatter.
         origin = xp.stop_gradient(xp.where(count > 0, maximum, 0))
         total = xp.sum_outer_products(columns - origin[:, None], class_weight[None])[:, 0]
@@ -104,9 +106,12 @@ def append_factor_row(factor: Array, weight: Float[Array, "K"], vectors: Array) 
 
 def merge_statistics(a: ClassStatistics, b: ClassStatistics) -> ClassStatistics:
     """Return the statistics of the rows behind ``a`` and ``b``, which have the same form."""
-    xp, count = get_backend(a.mean, b.mean), a.count + b.count
-    fraction, difference = b.count / replace_zeros(count), b.mean - a.mean
-    structure, factor = a.structure, None
+    xp = get_backend(a.mean, b.mean)
+    count = a.count + b.count
+    fraction = b.count / replace_zeros(count)
+    difference = b.mean - a.mean
+    structure = a.structure
+    factor = None
     if a.factor is not None:
         factor = xp.concatenate([a.factor, b.factor], axis=1)
         structure = STRUCTURES["diag"]
@@ -132,7 +137,8 @@ def expand_factor(statistics: ClassStatistics) -> ClassStatistics:
 
 def pool_statistics(statistics: ClassStatistics) -> ClassStatistics:
     """Convert full statistics, in either form, to tied ones."""
-    xp, scatter = get_backend(statistics.mean), statistics.scatter
+    xp = get_backend(statistics.mean)
+    scatter = statistics.scatter
     if statistics.factor is not None:
         rows = statistics.factor.reshape(-1, len(statistics.minimum))
         scatter = xp.matmul(rows.T, rows)[None]
@@ -148,7 +154,8 @@ def select_center(mean: Float[Array, "M D"]) -> Float[Array, "D"]:
 
 def compute_class_variances(statistics: ClassStatistics) -> Float[Array, "C D"]:
     """Return the variances within classes, with zero for what is only rounding error."""
-    xp, structure = get_backend(statistics.mean), statistics.structure
+    xp = get_backend(statistics.mean)
+    structure = statistics.structure
     count = replace_zeros(structure.pool_classes(statistics.count))[:, None]
     variance = get_diagonal(statistics.scatter) / count
     size = xp.abs(statistics.mean)
@@ -165,7 +172,8 @@ class PooledMoments:
 
 
 def compute_pooled_moments(statistics: ClassStatistics) -> PooledMoments:
-    xp, structure = get_backend(statistics.mean), statistics.structure
+    xp = get_backend(statistics.mean)
+    structure = statistics.structure
     variance = compute_class_variances(statistics)
     fraction = (statistics.count / statistics.count.sum())[:, None]
     mean = (fraction * statistics.mean).sum(0)

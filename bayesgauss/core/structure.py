@@ -133,7 +133,8 @@ def _invert_small(
 
 def invert_factors(matrices: Matrices, dense: bool, factorize: bool = False) -> Matrices:
     """Invert lower triangles, or if ``factorize`` Cholesky factors (NaN if there are none)."""
-    xp, shape = get_backend(matrices), matrices.shape
+    xp = get_backend(matrices)
+    shape = matrices.shape
     if not dense:
         return 1 / (xp.sqrt(matrices) if factorize else matrices)
     flat = matrices.reshape(math.prod(shape[:-2]), *shape[-2:])

@@ -72,7 +72,8 @@ def find_classes(labels: Labels) -> tuple[Shaped[np.ndarray, "K"], Int[np.ndarra
             is_present[codes] = True
             codes = (is_present.cumsum() - 1).astype(np.uint16).take(codes)
         return np.flatnonzero(is_present).astype(labels.dtype), codes
-    codes, classes = np.empty(len(labels), np.uint16), labels[:0]
+    codes = np.empty(len(labels), np.uint16)
+    classes = labels[:0]
     dtype = object if labels.dtype.kind == "T" else labels.dtype.newbyteorder("=")
     for block in split_rows(len(labels), 1):
         local, distinct = pd.factorize(labels[block].astype(dtype, copy=False))

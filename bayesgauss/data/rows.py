@@ -117,7 +117,8 @@ def count_missing_values(
 
     Raise ``ValueError`` for an infinity.
     """
-    X, feature_count = table.values, table.schema.feature_count
+    X = table.values
+    feature_count = table.schema.feature_count
     width = np.ones(feature_count, int)
     for column, levels in table.schema.levels.items():
         width[column] = max(1, len(levels)) if has_indicators else 0

@@ -84,7 +84,8 @@ def merge_schemas(a: Schema, b: Schema) -> Schema:
 
 def validate_columns(given: Schema, fitted: Schema, owner: str) -> None:
     """Raise ``ValueError`` unless the ``given`` columns are the ``fitted`` ones."""
-    names, expected = given.columns, fitted.columns
+    names = given.columns
+    expected = fitted.columns
     if names is not None and expected is not None and names != expected:
         message = "The feature names should match those that were passed during fit.\n"
         for title, difference in (

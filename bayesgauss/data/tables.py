@@ -65,7 +65,8 @@ def read_training_table(
     schema = source.schema
     if fitted is not None:
         validate_columns(schema, fitted, owner)
-        schema, indices = fitted, list(fitted.levels)
+        schema = fitted
+        indices = list(fitted.levels)
     else:
         indices = _select_categorical_columns(source, categorical_features)
     levels = {}
@@ -91,10 +92,12 @@ def read_table(X: Any, schema: Schema, owner: str) -> Table:
 
 @device_kernel
 def _replace_by_nan(X: Array, columns: Int[Array, "I"], values: Float[Array, "I"]) -> Array:
-    xp, X = get_backend(X), X.astype("float64")
+    xp = get_backend(X)
+    X = X.astype("float64")
     for index in range(len(values)):
         column = X[:, columns[index]]
-        value, rounded = values[index], values[index].astype("float32")
+        value = values[index]
+        rounded = values[index].astype("float32")
         is_equal = (column == value) | (column == rounded) | (column.astype("float32") == value)
         X = xp.set_at(X, (slice(None), columns[index]), xp.where(is_equal, xp.nan, column))
     return X
@@ -147,7 +150,9 @@ def _validate_names(names: pd.Index) -> None:
 
 def _open_frame(frame: nw.DataFrame, min_rows: int) -> _Source:
     _validate_array(np.broadcast_to(0.0, frame.shape), min_rows)
-    columns, text, declared = [], set(), set()
+    columns = []
+    text = set()
+    declared = set()
     for index, series in enumerate(frame.iter_columns()):
         if series.dtype.is_numeric() or series.dtype == nw.Boolean:
             columns.append(series.cast(nw.Float64).to_numpy())
@@ -224,7 +229,8 @@ def _select_categorical_columns(source: _Source, categorical_features: Any) -> l
             f"categorical_features is {categorical_features!r}. Pass 'from_dtype', None, or a list "
             "of column names or indices."
         )
-    names, feature_count = source.schema.columns or (), source.schema.feature_count
+    names = source.schema.columns or ()
+    feature_count = source.schema.feature_count
     requested = list(categorical_features)
     if len(requested) == feature_count and all(isinstance(x, bool | np.bool_) for x in requested):
         return np.flatnonzero(requested).tolist()
@@ -321,7 +327,8 @@ def _round_to_float32(level: Any) -> Any:
 @device_kernel
 def _look_up_levels(X: Array, column: Array, distinct: Array, codes: Array) -> Float[Array, "N D"]:
     """Replace each value in ``column`` by the code of its index among the sorted ``distinct``."""
-    xp, X = get_backend(X), X.astype("float64")
+    xp = get_backend(X)
+    X = X.astype("float64")
     index = xp.searchsorted(distinct, X[:, column])
     is_known = distinct[index] == X[:, column]
     return xp.set_at(X, (slice(None), column), xp.where(is_known, codes[index], xp.nan))

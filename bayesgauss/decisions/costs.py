@@ -23,7 +23,8 @@ def _find_cheapest(
 
 
 def decide(result: FitResult, table: Table, cost: Any) -> Shaped[Array, "N"]:
-    classes, extra = result.classes, None
+    classes = result.classes
+    extra = None
     if isinstance(cost, pd.DataFrame):
         extra = [name for name in cost.columns if name not in set(classes.tolist())]
         cost = cost.reindex(index=classes, columns=[*classes.tolist(), *extra])

@@ -56,7 +56,8 @@ def estimate_class_frequencies(result: FitResult, table: Table) -> Float[Array, 
     if not len(table.values):
         raise ValueError("X has no rows. Pass the rows whose class frequencies you want.")
     scores = copy_to_host(predict_rows(result.model, table, "tempered_log_density", "float64"))
-    likelihood, weight = compute_probabilities(scores.T / record.temperature), np.ones(len(scores))
+    likelihood = compute_probabilities(scores.T / record.temperature)
+    weight = np.ones(len(scores))
     count = result.model.class_count
     is_present = count > 0
     if record.confusion is not None and not find_absent_classes(result, record).any():

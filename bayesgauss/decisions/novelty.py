@@ -17,7 +17,8 @@ def _get_outlier_curve(record: HeldOutRecord | None) -> tuple[np.ndarray, np.nda
     limit = np.array([-1e6, 1e6])
     if record is None or len(record.outlier_scores) < 2 or not np.ptp(record.outlier_scores) > 0:
         return limit, limit
-    scores, quantiles = record.outlier_scores, record.outlier_quantiles
+    scores = record.outlier_scores
+    quantiles = record.outlier_quantiles
     middle = len(scores) // 2 - (len(scores) == 2)
     slope = max(scores[-1] - scores[middle], 1e-3 * np.ptp(scores))
     slope /= quantiles[-1] - quantiles[middle]
@@ -40,7 +41,8 @@ def _calibrate_outlier_scores(
 
 
 def compute_atypicality(result: FitResult, table: Table) -> Float[Array, "N"]:
-    model, statistics = result.model, result.summary.statistics
+    model = result.model
+    statistics = result.summary.statistics
     is_constant = ~statistics.active & ~result.schema.is_categorical
     return map_scores(
         model,

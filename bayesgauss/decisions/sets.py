@@ -50,7 +50,8 @@ def _find_threshold(log_odds: np.ndarray, weight: np.ndarray, level: float) -> f
 def _find_thresholds(
     record: HeldOutRecord, class_prior: Float[np.ndarray, "K"], level: float, by_class: bool
 ) -> Float[np.ndarray, "K"]:
-    labels, weight = record.labels, record.weight / record.design_effect
+    labels = record.labels
+    weight = record.weight / record.design_effect
     count = np.bincount(labels, weight, len(class_prior))
     # Overall, the classes have the proportions of the population that the priors describe.
     overall = weight * (class_prior / replace_zeros(count))[labels]
@@ -64,7 +65,8 @@ def _find_thresholds(
 
 def _select_by_probability(logits: Float[Array, "N K"], level: Array) -> Bool[Array, "N K"]:
     """Return the most probable classes whose total probability is nearest to ``level``."""
-    xp, proba = get_backend(logits), compute_probabilities(logits.T)
+    xp = get_backend(logits)
+    proba = compute_probabilities(logits.T)
     descending = -xp.sort(-proba, axis=1)
     is_included = descending.cumsum(1) - descending / 2 < level
     return proba >= xp.where(is_included, descending, descending[:, :1]).min(1, keepdims=True)
@@ -89,7 +91,8 @@ def predict_sets(
     result: FitResult, table: Table, level: float, by_class: bool
 ) -> Bool[Array, "N K"]:
     """Compare log-odds with held-out ones, or where none compare, use calibrated probabilities."""
-    record, model = require_record(result, "predict_set", "each set has every class"), result.model
+    record = require_record(result, "predict_set", "each set has every class")
+    model = result.model
     discriminant = get_members(model.discriminant)[0]
     thresholds = _find_thresholds(record, np.exp(discriminant.log_prior), level, by_class)
     thresholds[find_absent_classes(result, record) & np.isfinite(thresholds)] = np.nan

@@ -124,7 +124,8 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         >>> bg.GaussianClassifier().fit(X, y).score(X, y)
         0.98
         """
-        settings, table = self.read_settings(), read_training_table(X, self.categorical_features)
+        settings = self.read_settings()
+        table = read_training_table(X, self.categorical_features)
         classes, rows = label_rows(table, X, y, sample_weight, groups, self.unlabeled_value)
         self._set_result(self._fit_rows(settings, classes, table, rows))
         return self
@@ -157,7 +158,8 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         classes, rows = label_rows(table, X, y, sample_weight, None, self.unlabeled_value)
         is_labeled = rows.labels < len(classes)
         predicted = copy_to_host(self.predict(table))[is_labeled]
-        labels, weight = classes[rows.labels[is_labeled]], rows.weights[is_labeled]
+        labels = classes[rows.labels[is_labeled]]
+        weight = rows.weights[is_labeled]
         return accuracy_score(labels, predicted, sample_weight=weight)
 
     def _reduce_by_type(self, stack: np.ndarray) -> np.ndarray:
@@ -500,7 +502,8 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         >>> rows.shape, labels.shape
         ((5, 4), (5,))
         """
-        result, row_count = self._result, validate_integer("n_samples", n_samples, 1)
+        result = self._result
+        row_count = validate_integer("n_samples", n_samples, 1)
         X, labels = simulate_rows(result.model, row_count, create_seed(random_state))
         return decode_table(Table(X, result.schema)), result.classes.take(labels)
 

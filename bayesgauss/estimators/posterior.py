@@ -117,7 +117,8 @@ class PosteriorClassifier(BaseClassifier):
         """The prior in use, in the units of the data after any transform."""
         model = self._result.best_member
         load_jax_backend()  # the result is a pytree
-        prior, is_scalar = model.niw, model.statistics.structure.form == "scalar"
+        prior = model.niw
+        is_scalar = model.statistics.structure.form == "scalar"
         scale = float(prior.scale[0]) if is_scalar else prior.scale.copy()
         return NIW(prior.mean.copy(), float(prior.kappa), float(prior.df), scale)
 

@@ -78,7 +78,8 @@ class StreamingClassifier(BaseClassifier):
         >>> model.partial_fit(X[75:], y[75:]).class_count_
         array([50., 50., 50.])
         """
-        settings, previous = self.read_settings(), getattr(self, "fit_result_", None)
+        settings = self.read_settings()
+        previous = getattr(self, "fit_result_", None)
         if previous is not None:
             self._validate_covariance_type(previous)
         schema = None if previous is None else previous.schema

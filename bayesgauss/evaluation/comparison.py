@@ -218,14 +218,16 @@ class _Experiment:
         self.y = classes[rows.labels]
         self.X_test = None if test is None else copy_to_host(test[0])
         self.folds: list[_Fold] | None = None
-        self.classes, self.scheme = classes, "leave-one-out"
+        self.classes = classes
+        self.scheme = "leave-one-out"
         if test is not None:
             test_table = read_table(self.X_test, table.schema, "compare")
             classes, rows = label_rows(test_table, *test)
             if not len(rows.labels):
                 raise ValueError("test has no rows. Pass at least one.")
             count_missing_values(test_table)
-            self.classes, self.scheme = merge_classes(self.classes, classes), "test set"
+            self.classes = merge_classes(self.classes, classes)
+            self.scheme = "test set"
         elif cv is not None or groups is not None:
             self.folds = _create_folds(rows, self.y, cv, self.groups)
             by_group = groups is not None and all(
@@ -254,13 +256,16 @@ class _Experiment:
 
     def evaluate(self, classifier: Any, methods: Sequence[str]) -> tuple[list[_Scores], float]:
         """Score a classifier, or else its Bayesian variants and then also return its evidence."""
-        folds, scheme, has_variants = self.folds, self.scheme, methods is _BAYESIAN_METHODS
+        folds = self.folds
+        scheme = self.scheme
+        has_variants = methods is _BAYESIAN_METHODS
         # A mixture or a stack has no closed form, and these folds also repeat its tuning.
         if scheme == "leave-one-out" and not isinstance(classifier, StreamingClassifier):
             assignment = assign_folds(self.clusters, self.labels, _REFIT_FOLD_COUNT)
             folds = list(PredefinedSplit(assignment).split())
             scheme = f"{len(folds)}-fold"
-        indices, predictions = [], []
+        indices = []
+        predictions = []
         for model, X_test, test_indices in self._fit_splits(classifier, folds):
             variants = (
                 [model.posterior_mode(), model, _calibrate(model)] if has_variants else [model]
@@ -293,8 +298,10 @@ class _Experiment:
     ) -> _Scores:
         # Sorted by row, the terms of two models pair up whether or not they shared their folds.
         order = np.argsort(indices, kind="stable")
-        indices, predictions = indices[order], predictions[order]
-        labels, has_proba = self.labels[indices], predictions.ndim == 2
+        indices = indices[order]
+        predictions = predictions[order]
+        labels = self.labels[indices]
+        has_proba = predictions.ndim == 2
         predicted = predictions.argmax(1) if has_proba else predictions
         terms = score_decisions(predicted, labels)
         terms |= score_probabilities(predictions, labels) if has_proba else {}
@@ -302,7 +309,8 @@ class _Experiment:
 
 
 def _summarize_scores(scores: _Scores, baseline: _Scores | None) -> dict[str, Any]:
-    terms, disagreement = dict(scores.terms), np.nan
+    terms = dict(scores.terms)
+    disagreement = np.nan
     if baseline is not None:
         disagreement = np.mean(scores.predicted != baseline.predicted)
         for name in terms.keys() & _PAIRED_SCORES:

@@ -93,7 +93,9 @@ def feature_importance(
     clusters = find_clusters(rows, result.schema)
 
     # The first variant masks no column.
-    columns, records, baseline = np.arange(-1, values.shape[1]), [], None
+    columns = np.arange(-1, values.shape[1])
+    records = []
+    baseline = None
     width = len(columns) + len(result.classes)
     blocks = list(split_rows(len(columns), 1 + len(indices) * width // 4))
     for block in track_progress(blocks, "Features"):
@@ -117,7 +119,8 @@ def _predict_new_rows(result: FitResult, masked: Float[np.ndarray, "V n D"]) -> 
 
 def _detect_training_rows(result: FitResult, rows: LabeledRows) -> bool:
     """Return whether these are the training rows or new ones. Raise ``ValueError`` if unclear."""
-    summary, sample = result.summary, result.sample
+    summary = result.summary
+    sample = result.sample
     try:
         if has_all_rows(summary, result.validate_training_rows(rows)):
             return True

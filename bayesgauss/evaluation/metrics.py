@@ -35,7 +35,8 @@ def estimate_means(
 ) -> dict[str, float]:
     """Return each mean, and its standard error over independent clusters of rows."""
     weight = np.ones(len(clusters)) if weight is None else weight / weight.max()
-    cluster_count, estimates = np.count_nonzero(np.bincount(clusters, weight)), {}
+    cluster_count = np.count_nonzero(np.bincount(clusters, weight))
+    estimates = {}
     correction = cluster_count / (cluster_count - 1) if cluster_count > 1 else np.nan
     for name, values in terms.items():
         estimates[name] = mean = np.average(values, weights=weight)
@@ -53,7 +54,8 @@ def compute_log_losses(
 
 def score_decisions(predicted: Int[np.ndarray, "N"], labels: Int[np.ndarray, "N"]) -> RowTerms:
     """Return the terms of the error rate, and of the mean sensitivity over the classes present."""
-    is_correct, count = predicted == labels, np.bincount(labels)
+    is_correct = predicted == labels
+    count = np.bincount(labels)
     sensitivity = np.bincount(labels, is_correct) / np.maximum(count, 1)
     class_count = np.count_nonzero(count)
     influence = (is_correct - sensitivity[labels]) * len(labels) / (class_count * count[labels])
@@ -67,13 +69,15 @@ def _compute_auc_terms(
     proba: Float[np.ndarray, "N K"], labels: Int[np.ndarray, "N"]
 ) -> Float[np.ndarray, "N"]:
     """Average each class's AUC against the rest, with DeLong's placement values as influences."""
-    classes, terms = np.unique(labels), np.zeros(len(labels))
+    classes = np.unique(labels)
+    terms = np.zeros(len(labels))
     if len(classes) < 2:
         return terms + np.nan
     for index in classes:
         is_positive = labels == index
         ranks = rankdata(proba[:, index])
-        positive, negative = ranks[is_positive], ranks[~is_positive]
+        positive = ranks[is_positive]
+        negative = ranks[~is_positive]
         # A rank among all rows, less that on the row's own side, counts the other side's below it.
         above = (positive - rankdata(positive)) / len(negative)
         below = 1 - (negative - rankdata(negative)) / len(positive)

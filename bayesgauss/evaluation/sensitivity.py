@@ -48,7 +48,8 @@ def prior_sensitivity(
     multipliers = np.atleast_1d(np.asarray(factors, np.float64))
     if not (np.isfinite(multipliers) & (multipliers > 0)).all():
         raise ValueError(f"factors is {factors}. Give positive, finite numbers.")
-    prior, reference = classifier.prior_, classifier.predict_proba(X)
+    prior = classifier.prior_
+    reference = classifier.predict_proba(X)
     if not len(reference):
         raise ValueError("X has no rows. Pass the rows whose predictions you want to check.")
     structure = get_fit_result(classifier).summary.statistics.structure

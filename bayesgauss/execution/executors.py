@@ -53,7 +53,8 @@ def pad_rows(array: np.ndarray, row_count: int) -> np.ndarray:
     if len(array) == row_count:
         return array
     padded = np.empty((row_count, *array.shape[1:]), array.dtype)
-    padded[: len(array)], padded[len(array) :] = array, array[0]
+    padded[: len(array)] = array
+    padded[len(array) :] = array[0]
     return padded
 
 
@@ -66,7 +67,8 @@ def _find_failures(result: Array) -> Array:
 def _apply_in_tiles(kernel: Kernel, tile_rows: int, operand: Any, *rows: Any) -> Array:
     import jax
 
-    xp, row_count = get_backend(rows[0]), len(rows[0])
+    xp = get_backend(rows[0])
+    row_count = len(rows[0])
     if row_count <= 2 * tile_rows:
         return kernel(operand, *rows)
 
@@ -85,7 +87,8 @@ def _apply_on_device(
     X, *extras = rows if subset is None else map_leaves(lambda array: array[subset[0]], rows)
     X = X if X.dtype in ("float32", "float64") else X.astype("float64")
     result = _apply_in_tiles(kernel, tile_rows, operand, X, *extras)
-    result, has_failed = result.astype(dtype or result.dtype), _find_failures(result).any()
+    has_failed = _find_failures(result).any()
+    result = result.astype(dtype or result.dtype)
     return result if subset is None else subset[1].at[subset[0]].set(result), has_failed
 
 

@@ -31,7 +31,9 @@ from bayesgauss.model.model import Model
 
 def create_member(settings: Settings, summary: Summary, latent: frozenset) -> Member:
     """Return an untuned member of a summary."""
-    statistics, schema, prior = summary.statistics, summary.schema, None
+    statistics = summary.statistics
+    schema = summary.schema
+    prior = None
     if not statistics.count.any():
         raise ValueError(
             "There is nothing to fit: no labelled rows, or only weights of zero. Sample weights "
@@ -66,7 +68,8 @@ def validate_posterior(member: Member, classes: Labels) -> None:
     """Raise ``ValueError`` unless the rows have made an explicit prior a proper posterior."""
     if not isinstance(member.prior, NIW) or member.has_proper_prior:
         return
-    posterior, (whitener, _) = member.posterior, member.factorization
+    posterior = member.posterior
+    whitener, _ = member.factorization
     min_df = posterior.structure.get_block_size(len(posterior.active)) - 1
     is_proper = np.isfinite(whitener).reshape(len(whitener), -1).all(1) & (posterior.df > min_df)
     if posterior.structure.dense:
@@ -148,7 +151,8 @@ def _fit_summary(
     settings: Settings, summary: Summary, rows: LabeledRows, latent: frozenset
 ) -> FitResult:
     """Tune the prior, run EM and calibrate."""
-    member, class_count = create_member(settings, summary, latent), len(summary.classes)
+    member = create_member(settings, summary, latent)
+    class_count = len(summary.classes)
     step = ExpectationStep(rows, member.features, class_count) if latent else None
     if step is not None:
         member = step.start(member, assign_by_label(rows, class_count))

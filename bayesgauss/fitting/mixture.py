@@ -60,7 +60,8 @@ def fit_mixture(
     rows: LabeledRows,
 ) -> FitResult:
     result = fit_rows(settings._replace(calibrate=False), classes, table, rows)
-    sample, template = result.sample, result.best_member
+    sample = result.sample
+    template = result.best_member
     assert sample is not None
     if count_components(sample.class_sizes.max(), recipe.component_count) == 1:
         recipe = recipe._replace(component_count=1, metrics=recipe.metrics[:1])

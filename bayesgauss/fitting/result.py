@@ -73,7 +73,8 @@ class FitResult:
     @cached_property
     def held_out(self) -> HeldOutRecord | None:
         """Scores of held-out training rows; None if there are neither rows nor saved scores."""
-        sample, saved = self.sample, self.saved_held_out
+        sample = self.sample
+        saved = self.saved_held_out
         if sample is None:
             return saved
         with limit_blas_threads(self.schema.feature_count < MIN_THREADED_BLAS_FEATURES):
@@ -93,7 +94,9 @@ class FitResult:
         """The same result, with what later calls need from the sample in place of the sample."""
         if self.summary.reservoir is None:
             return self
-        stream, member, sample = self.stream, self.best_member, self.sample
+        stream = self.stream
+        member = self.best_member
+        sample = self.sample
         if stream.is_stream and isinstance(member.prior, Shrinkage) and sample is not None:
             search = PriorSearch(member, HeldOut(sample), stream.history)
             stream = dataclasses.replace(stream, history=search.record_history())

@@ -83,8 +83,10 @@ def fit_batch(
     force_tuning: bool = False,
 ) -> FitResult:
     """Fit a summary that extends that of ``previous``, keeping its tuning while that suits."""
-    summary, saved_held_out = batch.summary, None
-    member, count = create_member(settings, summary, latent), summary.statistics.count
+    summary = batch.summary
+    saved_held_out = None
+    member = create_member(settings, summary, latent)
+    count = summary.statistics.count
     stream = StreamState(np.zeros_like(count))
     if previous is not None:
         member = _inherit_tuning(settings, member, previous.best_member)

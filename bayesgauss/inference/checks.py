@@ -39,15 +39,15 @@ def sample_predictive(parameters: Parameters, labels: Int[np.ndarray, " N"], see
 
     The class of an unlabelled row is drawn too.
     """
-    (draw_count, class_count), categorical = (
-        parameters.probability.shape,
-        parameters.layout.categorical,
-    )
+    draw_count, class_count = parameters.probability.shape
+    categorical = parameters.layout.categorical
     unlabeled = np.flatnonzero(labels == class_count)
 
     def sample_block(block: slice) -> Sites:
-        rng, draws = np.random.default_rng([seed, block.start]), parameters.select_draws(block)
-        size, replicas = len(draws.probability), {}
+        rng = np.random.default_rng([seed, block.start])
+        draws = parameters.select_draws(block)
+        size = len(draws.probability)
+        replicas = {}
         classes = np.tile(labels.astype(int), (size, 1))
         thresholds = draws.probability.cumsum(1)[:, None, :-1]
         classes[:, unlabeled] = (thresholds < rng.random((size, len(unlabeled), 1))).sum(2)

@@ -44,14 +44,16 @@ class WhitenerTransform(transforms.Transform):
         return constraints.independent(constraints.positive, 2)
 
     def __call__(self, x: Unconstrained) -> Matrices:
-        df, batch_shape = self.wishart.bartlett_df, x.shape[:-1]
+        df = self.wishart.bartlett_df
+        batch_shape = x.shape[:-1]
         diagonal = x[..., : df.size].reshape(*batch_shape, *df.shape)
         lower = x[..., df.size :].reshape(*batch_shape, len(df), self.wishart.lower_counts.sum())
         diagonal = jnp.sqrt(df) * jnp.exp(diagonal / jnp.sqrt(2 * df))
         return self.wishart.compose_whitener(diagonal, lower)
 
     def _inverse(self, y: Matrices) -> Unconstrained:
-        df, dense = self.wishart.bartlett_df, self.wishart.dense
+        df = self.wishart.bartlett_df
+        dense = self.wishart.dense
         factor = invert_factors(self.wishart.scale_whitener, dense)
         bartlett = get_backend(y, factor).matmul(y, factor) if dense else y * factor
         parts = [jnp.log(get_diagonal(bartlett, dense) / jnp.sqrt(df)) * jnp.sqrt(2 * df)]
@@ -111,7 +113,8 @@ class SimplexTransform(transforms.Transform):
     """
 
     def __init__(self, concentration: Float[Array, "... L"], sizes: Sizes) -> None:
-        self.concentration, self.sizes = concentration, sizes
+        self.concentration = concentration
+        self.sizes = sizes
 
     @property
     def domain(self) -> constraints.Constraint:
@@ -127,9 +130,11 @@ class SimplexTransform(transforms.Transform):
 
     def _compute_log_odds(self, weight: Float[Array, "... L"]) -> tuple[Array, Array]:
         """Return the log odds of each free element against the later ones, and their variance."""
-        free, total = self._free_indices, jnp.cumsum(weight, -1)
+        free = self._free_indices
+        total = jnp.cumsum(weight, -1)
         last = (np.cumsum(self.sizes) - 1)[get_segment_indices(self.sizes)]
-        head, tail = weight[..., free], total[..., last[free]] - total[..., free]
+        head = weight[..., free]
+        tail = total[..., last[free]] - total[..., free]
         return jnp.log(head / tail), 1 / head + 1 / tail
 
     def _compute_logits(self, x: Unconstrained) -> tuple[Array, Array]:
@@ -138,7 +143,8 @@ class SimplexTransform(transforms.Transform):
         return mean + jnp.sqrt(variance) * x, jnp.sqrt(variance)
 
     def __call__(self, x: Unconstrained) -> Float[Array, "... L"]:
-        logits, free = self._compute_logits(x)[0], self._free_indices
+        logits = self._compute_logits(x)[0]
+        free = self._free_indices
         zeros = jnp.zeros(self.forward_shape(x.shape), logits.dtype)
         log_fraction = zeros.at[..., free].set(jax.nn.log_sigmoid(logits))
         log_rest = jnp.cumsum(zeros.at[..., free + 1].set(jax.nn.log_sigmoid(-logits)), -1)
@@ -198,7 +204,9 @@ class Preconditioned(dist.Distribution):
     def __init__(
         self, prior: PriorFactor, transform: transforms.Transform, proper: bool = True
     ) -> None:
-        self.prior, self.transform, self.proper = prior, transform, proper
+        self.prior = prior
+        self.transform = transform
+        self.proper = proper
         super().__init__(event_shape=prior.shape, validate_args=False)
 
     @property
@@ -209,7 +217,8 @@ class Preconditioned(dist.Distribution):
         if not self.proper:  # NumPyro's initialisation strategies then use init_to_uniform
             raise NotImplementedError("An improper prior cannot be sampled. Use a proper NIW.")
         assert key is not None
-        prior, shape = self.prior, sample_shape + self.event_shape
+        prior = self.prior
+        shape = sample_shape + self.event_shape
         if isinstance(prior, Simplex):
             return normalize_segments(jax.random.exponential(key, shape), prior.sizes)
         if isinstance(prior, ConditionalNormal):

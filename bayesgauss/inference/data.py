@@ -111,9 +111,11 @@ class ModelData(Structured):
     @property
     def simplexes(self) -> dict[str, Simplex]:
         """The sites with Dirichlet priors, and their counts: expected ones if latent."""
-        sites, count = {}, self.approximation.count
+        sites = {}
+        count = self.approximation.count
         if self.class_prior is None:
-            reduce_segments, class_count = get_backend(count).reduce_segments, len(self.count)
+            reduce_segments = get_backend(count).reduce_segments
+            class_count = len(self.count)
             total = reduce_segments("sum", count, self.component_class, class_count)
             sites["class_probability"] = Simplex(total, (class_count,))
         if self.component_sizes is not None:
@@ -192,7 +194,8 @@ class _Units(NamedTuple):
 
 
 def _compute_units(model: Member) -> _Units:
-    posterior, in_use = model.posterior, np.asarray(model.statistics.active)
+    posterior = model.posterior
+    in_use = np.asarray(model.statistics.active)
     variance = get_diagonal(posterior.scale).sum(0)
     center = compute_pooled_moments(model.statistics).mean
     return _Units(in_use, center[in_use], np.sqrt(variance[in_use] / posterior.df.sum()))
@@ -212,7 +215,8 @@ def _convert_prior(prior: NIW, template: Posterior) -> Posterior:
 def _create_hyperprior(model: Member) -> NIW:
     """Return a weak prior to replace the automatic one: the hierarchical model infers pooling."""
     assert isinstance(model.prior, Shrinkage)
-    structure, active = model.statistics.structure, np.asarray(model.statistics.active)
+    structure = model.statistics.structure
+    active = np.asarray(model.statistics.active)
     _, _, by_range, unit_weight = model.prior
     target = compute_prior_target(model.statistics, by_range, unit_weight).variance
     if structure.form == "scalar":
@@ -231,7 +235,8 @@ def _create_row_blocks(
     rows: LabeledRows, levels: Int[np.ndarray, "N J"] | None, component_sizes: Sizes
 ) -> RowBlocks:
     """Arrange standardised ``rows``, of which either all or none are labelled."""
-    labels, class_count = np.unique(rows.labels), len(component_sizes)
+    labels = np.unique(rows.labels)
+    class_count = len(component_sizes)
     size = -(-len(rows.labels) // (4 * len(labels)))  # so that at most a fifth is padding
     index = np.concatenate(
         [
@@ -239,7 +244,8 @@ def _create_row_blocks(
             for indices in (np.flatnonzero(rows.labels == k) for k in labels)
         ]
     )
-    is_row, is_labeled = index >= 0, bool(labels[0] < class_count)
+    is_row = index >= 0
+    is_labeled = bool(labels[0] < class_count)
     # The label of an unlabelled row allows every component.
     starts = np.append(np.cumsum(component_sizes) - component_sizes, 0)[rows.labels[index[:, :1]]]
     sizes = np.append(component_sizes, sum(component_sizes))[rows.labels[index[:, :1]]]
@@ -256,12 +262,15 @@ def _create_row_blocks(
 
 def _add_rows(data: ModelData, source: Source, rows: LabeledRows) -> ModelData:
     """Replace expected statistics by the rows with latent variables, and statistics of the rest."""
-    categorical, class_count = source.schema.features, len(data.count)
+    categorical = source.schema.features
+    class_count = len(data.count)
     levels = None if categorical is None else find_levels(categorical, rows.values)
     standardised = rows._replace(values=data.standardise(rows.values))
-    is_labeled, is_complete = rows.labels < class_count, ~np.isnan(standardised.values).any(1)
+    is_labeled = rows.labels < class_count
+    is_complete = ~np.isnan(standardised.values).any(1)
     is_gaussian = data.matrix_name == "covariance" and data.component_sizes is None
-    is_summarized, statistics = is_labeled & is_complete & is_gaussian, None
+    is_summarized = is_labeled & is_complete & is_gaussian
+    statistics = None
     if is_gaussian and len(data.unit):
         summarized = select_rows(standardised, np.flatnonzero(is_summarized))
         statistics = accumulate_statistics(summarized, class_count, data.covariance_type)
@@ -314,7 +323,8 @@ def _read_training_rows(
             "none. Pass the training X and y, and sample_weight if the fit had one."
         )
     rows = result.validate_training_rows(result.read_labeled_rows(X, y, sample_weight))
-    total, expected = rows.weights.sum(), result.summary.statistics.count.sum()
+    total = rows.weights.sum()
+    expected = result.summary.statistics.count.sum()
     if not total or (subject and not np.isclose(total, expected, rtol=1e-6, atol=0)):
         raise ValueError(
             f"These are not the rows of the fit: their weights sum to {total:g}, expected "
@@ -404,16 +414,19 @@ def create_model_data(
     if model != "conjugate" and not fitted.statistics.active.any():
         raise ValueError(f"The {model} model needs a numeric column that varies. Omit model.")
     subject = describe_latent_variables(result, model)
-    rows, row_index = _read_training_rows(result, X, y, sample_weight, subject), None
+    rows = _read_training_rows(result, X, y, sample_weight, subject)
+    row_index = None
     if rows is not None:
         row_index = get_row_index(X, len(rows.labels))
         if not rows.weights.all():
             indices = np.flatnonzero(rows.weights)
-            rows, row_index = select_rows(rows, indices), row_index[indices]
+            rows = select_rows(rows, indices)
+            row_index = row_index[indices]
         if model == "student_t" and not fitted.latent & {"component", "tail"}:
             fit = fit_robust_model(fitted, fitted.map_rows(rows))
 
-    units, classes = _compute_units(fit), fitted.component_class
+    units = _compute_units(fit)
+    classes = fitted.component_class
     initial = prior = units.convert_posterior(_convert_prior(fit.niw, fit.posterior))
     approximation = units.convert_posterior(fit.posterior)
     if model == "hierarchical":  # the model adds its inferred df and scale to those of the rows

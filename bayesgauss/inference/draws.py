@@ -43,7 +43,9 @@ class Parameters(Structured):
     def select_class(self, k: int) -> Parameters:
         """Return class ``k`` alone, whose probability is not normalised."""
         classes = components = slice(k, k + 1)
-        layout, weight, levels = self.layout, self.component_weight, self.level_probability
+        layout = self.layout
+        weight = self.component_weight
+        levels = self.level_probability
         if layout.component_class is not None:
             components = slice(*np.searchsorted(layout.component_class, [k, k + 1]))
             layout = dataclasses.replace(
@@ -131,13 +133,17 @@ def create_discriminant(draw: Parameters) -> Discriminant:
 
     Given S draws, class k of draw s becomes class s·K + k of one discriminant.
     """
-    class_count, (component_count, feature_count) = draw.probability.shape[-1], draw.mean.shape[-2:]
-    draw_count, dense = draw.probability.size // class_count, draw.structure.dense
+    class_count = draw.probability.shape[-1]
+    component_count, feature_count = draw.mean.shape[-2:]
+    draw_count = draw.probability.size // class_count
+    dense = draw.structure.dense
     whitener = invert_factors(draw.matrix, dense, factorize=True)
     covariance_type = draw.covariance_type
     if draw.structure.shared and draw_count > 1:
-        whitener, covariance_type = whitener.repeat(component_count, axis=1), "full"
-    classes, weight = draw.layout.component_class, draw.component_weight
+        whitener = whitener.repeat(component_count, axis=1)
+        covariance_type = "full"
+    classes = draw.layout.component_class
+    weight = draw.component_weight
     if classes is not None:
         classes = (classes + class_count * np.arange(draw_count)[:, None]).ravel()
     return Discriminant(

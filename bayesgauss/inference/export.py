@@ -104,7 +104,8 @@ def _label_parameters(
     sites: Sites, data: ModelData, leading_dims: tuple[str, ...]
 ) -> dict[str, tuple[list[str], Array]]:
     """Name the dimensions of a model's sites, which begin with ``leading_dims``."""
-    structure, variables = data.structure, {}
+    structure = data.structure
+    variables = {}
     component = "class" if data.component_sizes is None else "component"
     known_dims = {
         "mean": [component, "feature"],

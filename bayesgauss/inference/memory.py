@@ -21,7 +21,8 @@ def validate_memory(element_counts: Mapping[tuple[str, str], float], max_gb: flo
     """Raise ``ValueError`` if float64 counts, keyed by (purpose, remedy), exceed ``max_gb``."""
     if max_gb is not None and not (isinstance(max_gb, Real) and max_gb > 0):
         raise ValueError(f"max_gb is {max_gb!r}. Pass a positive number of gigabytes, or None.")
-    limit, total = max_gb or _get_default_limit(), 8e-9 * sum(element_counts.values())
+    limit = max_gb or _get_default_limit()
+    total = 8e-9 * sum(element_counts.values())
     if total > limit:
         (purpose, remedy), max_count = max(element_counts.items(), key=lambda item: item[1])
         raise ValueError(

@@ -116,12 +116,14 @@ def hierarchical_model(data: ModelData) -> Discriminant:
     (3, 4)
     """
     data = _prepare_data(data, "hierarchical")
-    row_df, scatter = data.approximation.df, data.approximation.scale
+    row_df = data.approximation.df
+    scatter = data.approximation.scale
     strength = _sample_site("strength", dist.LogNormal(LOG_STRENGTH_MEAN, LOG_STRENGTH_STD))
 
     # The degrees of freedom that a class contributes to T are at most row_df, and at most ν.
     df = compute_hierarchical_df(data, strength)
-    fraction, hyperprior = df / (df + row_df), create_top_level_prior(data)
+    fraction = df / (df + row_df)
+    hyperprior = create_top_level_prior(data)
     shared_whitener = _sample_whitener(
         "shared_whitener",
         data,
@@ -205,7 +207,8 @@ def _sample_whitener(
 
 
 def _sample_conjugate_whitener(data: ModelData) -> Array:
-    prior, posterior = create_top_level_prior(data), data.approximation
+    prior = create_top_level_prior(data)
+    posterior = data.approximation
     return _sample_whitener("whitener", data, prior, posterior.df, posterior.scale)
 
 
@@ -231,7 +234,8 @@ def _sample_classes(
     location = _sample_site("location", site)
     _record_in_data_units(data, location=location, whitener=whitener)
 
-    ones, tail_df = jnp.ones_like(data.prior.count), data.tail_df if tail_df is None else tail_df
+    ones = jnp.ones_like(data.prior.count)
+    tail_df = data.tail_df if tail_df is None else tail_df
     draw = Discriminant(
         log_prior=logs["class_probability"],
         mean=location,

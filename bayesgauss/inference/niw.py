@@ -97,7 +97,8 @@ class InverseWishart:
         """Return the whiteners whose B has ``diagonal``, and ``lower`` below it in row order."""
         if not self.dense:
             return diagonal * self.scale_whitener
-        xp, size = get_backend(diagonal, lower), self.shape[-1]
+        xp = get_backend(diagonal, lower)
+        size = self.shape[-1]
         elements = xp.concatenate([diagonal, lower, xp.zeros_like(diagonal[..., :1])], axis=-1)
         index = np.full((size, size), elements.shape[-1] - 1)
         rows, columns = np.concatenate([np.diag_indices(size), np.tril_indices(size, -1)], axis=1)
@@ -118,7 +119,8 @@ class InverseWishart:
 
     def compute_log_density(self, whitener: Matrices) -> Float[Array, "*batch"]:
         """Return the log density of ``whitener``, unnormalised if the distribution is improper."""
-        xp, df = get_backend(whitener, self.df), self.bartlett_df
+        xp = get_backend(whitener, self.df)
+        df = self.bartlett_df
         terms = (df - 1) * xp.log(get_diagonal(whitener, self.dense))
         if self.proper:
             terms = terms - (
@@ -133,7 +135,8 @@ class InverseWishart:
         self, whitener: Matrices, unit: Float[Array, " D"]
     ) -> Float[Array, "*batch"]:
         """Return the log density of the covariances, with feature j multiplied by ``unit[j]``."""
-        xp, size = get_backend(whitener), self.shape[-1] if self.dense else 1
+        xp = get_backend(whitener)
+        size = self.shape[-1] if self.dense else 1
         # Σ⁻¹ = WᵀW has the Jacobian ∏ 2 Wᵢᵢⁱ, and the inversion has det Σ to the power size + 1.
         powers = size - self.lower_counts - 2 * (size + 1)
         log_jacobian = math.log(2) + powers * xp.log(get_diagonal(whitener, self.dense))
@@ -175,7 +178,8 @@ class ConditionalNormal:
 
     def compute_log_jacobian(self) -> Float[Array, "*batch"]:
         """Return the log-determinant of ``compute_noise``, without the factor of a zero kappa."""
-        xp, feature_count = get_backend(self.whitener, self.kappa), self.mean.shape[-1]
+        xp = get_backend(self.whitener, self.kappa)
+        feature_count = self.mean.shape[-1]
         log_kappa = xp.log(xp.where(self.kappa > 0, self.kappa, 1))
         repeat_count = feature_count // max(1, self.whitener.shape[-1])  # of a scalar covariance
         log_determinant = repeat_count * compute_log_determinant(self.whitener, self.dense)

@@ -202,7 +202,8 @@ def warn_if_unreliable(
 ) -> None:
     """Warn of divergences, of chains that disagree, and of too few effective draws."""
     chains, draws, size = quantities.shape
-    r_hat, ess = 1.0, float(draws * chains)
+    r_hat = 1.0
+    ess = float(draws * chains)
     for block in split_rows(size, chains * draws) if draws >= 4 else ():
         part = quantities[:, :, block]
         with np.errstate(invalid="ignore", divide="ignore"):  # a stuck chain gives NaN

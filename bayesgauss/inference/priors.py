@@ -22,14 +22,17 @@ from bayesgauss.inference.niw import (
 )
 from bayesgauss.inference.shapes import Draws, Sites
 
-LOG_STRENGTH_MEAN, LOG_STRENGTH_STD = 3.0, 2.0  # 95% of strength is between 0.4 and 1,000
-TAIL_DF_SHAPE, TAIL_DF_RATE = 2.0, 0.1  # of a gamma distribution
+LOG_STRENGTH_MEAN = 3.0
+LOG_STRENGTH_STD = 2.0  # 95% of strength is between 0.4 and 1,000
+TAIL_DF_SHAPE = 2.0
+TAIL_DF_RATE = 0.1  # of a gamma distribution
 STANDARDISED_SITES = ("location", "whitener", "shared_whitener")
 
 
 def create_top_level_prior(data: ModelData) -> InverseWishart:
     """Return the inverse Wishart of the shared scale if hierarchical, else of the covariances."""
-    prior, stack = data.prior, slice(1 if data.model == "hierarchical" else None)
+    prior = data.prior
+    stack = slice(1 if data.model == "hierarchical" else None)
     return create_inverse_wishart(prior.df[stack], prior.scale[stack], data.structure, data.proper)
 
 
@@ -47,7 +50,8 @@ def create_hierarchical_prior(
     data: ModelData, strength: Float[Array, "*batch"], shared_whitener: Matrices
 ) -> InverseWishart:
     """Return InverseWishart(ν, νT) for each covariance, given the whitener of T."""
-    df, dense = compute_hierarchical_df(data, strength), data.structure.dense
+    df = compute_hierarchical_df(data, strength)
+    dense = data.structure.dense
     scale = scale_matrices(compute_covariance(shared_whitener, dense), df)
     return InverseWishart(df, scale, scale_matrices(shared_whitener, df**-0.5), dense, True)
 
@@ -83,7 +87,8 @@ def compute_log_prior(sites: Sites, data: ModelData) -> Sites:
         tail_df = sites["tail_df"]
         log_prior["tail_df"] = stats.gamma.logpdf(tail_df, TAIL_DF_SHAPE, scale=1 / TAIL_DF_RATE)
     if data.model == "hierarchical":
-        strength, shared = sites["strength"], sites["shared_whitener"]
+        strength = sites["strength"]
+        shared = sites["shared_whitener"]
         median = math.exp(LOG_STRENGTH_MEAN)
         log_prior["strength"] = stats.lognorm.logpdf(strength, LOG_STRENGTH_STD, scale=median)
         log_prior["shared_scale"] = wishart.compute_covariance_log_density(shared, data.unit)

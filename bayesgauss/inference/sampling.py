@@ -107,7 +107,8 @@ def _pop_diagnosed_quantities(run: Draws, data: ModelData) -> Float[np.ndarray, 
     They are those coordinates, except for a mixture. There they are invariant to label switching:
     the scalar parameters, and the log-likelihood of evenly spaced training rows.
     """
-    position, posterior = run.pop(("position", "z")), select_group(run, "posterior")
+    position = run.pop(("position", "z"))
+    posterior = select_group(run, "posterior")
     if data.component_sizes is None:
         return position
     assert data.source is not None and data.source.rows is not None
@@ -167,7 +168,8 @@ def to_arviz(
     (1, 100, 3, 4)
     """
     if isinstance(run, Mapping):
-        samples, stats = run, {}
+        samples = run
+        stats = {}
     else:
         samples = run.get_samples(group_by_chain=True)
         stats = convert_sample_stats(run.get_extra_fields(group_by_chain=True))
@@ -191,7 +193,8 @@ def to_arviz(
     _validate_request(data, chains, draws, False, log_likelihood, predictive_draws, max_gb)
 
     sites = {name: np.asarray(value) for name, value in samples.items() if name not in constants}
-    sites, constants = _convert_samples(sites, data, chains), convert_to_data_units(constants, data)
+    sites = _convert_samples(sites, data, chains)
+    constants = convert_to_data_units(constants, data)
     posterior = {name: sites[name] for name in sites if name not in constants}
     labeled = label_group("posterior", posterior) | label_group("sample_stats", stats)
     seed = create_seed(random_state)
@@ -231,7 +234,9 @@ def _validate_request(
     if predictive_draws > draws:
         raise ValueError(f"predictive_draws is {predictive_draws}. Ask for at most draws={draws}.")
     row_count = 0 if data.source.rows is None else len(data.source.rows.labels)
-    chains, draws, per_draw = int(chains), int(draws), data.elements_per_draw
+    chains = int(chains)
+    draws = int(draws)
+    per_draw = data.elements_per_draw
     simpler = ", fewer features, or a simpler covariance_type"
     # NUTS keeps its own coordinates too, and holds a few dozen states and draws of each chain.
     stored_draws = (chains + 1) * draws + nuts * chains * (draws // 2 + 100)
@@ -292,7 +297,8 @@ def _create_tree(
 
 def _decode_labels(source: Source, labels: np.ndarray) -> Shaped[np.ndarray, " N"]:
     """Convert class indices to labels, with ``unlabeled_value`` for the index K."""
-    classes, unlabeled = convert_labels(source.classes), source.unlabeled_value
+    classes = convert_labels(source.classes)
+    unlabeled = source.unlabeled_value
     if labels.max() < len(classes):
         return classes[labels]
     if classes.dtype.kind in "iuf" and isinstance(unlabeled, Real):
@@ -309,7 +315,8 @@ def _create_row_groups(
 ) -> dict[str, xr.Dataset]:
     """Return the groups that have a ``row`` dimension."""
     assert source.rows is not None and source.row_index is not None
-    rows, row_index = source.rows, convert_labels(source.row_index)
+    rows = source.rows
+    row_index = convert_labels(source.row_index)
     constants = groups["constant_data"]
     last_dims = {"x": ["feature"], "x_code": ["categorical_feature"]}
 

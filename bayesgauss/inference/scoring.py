@@ -41,7 +41,8 @@ class _Components:
     """The Gaussian or Student-t components of every draw, relative to those of the first."""
 
     def __init__(self, parameters: Parameters) -> None:
-        self.parameters, self.structure = parameters, parameters.structure
+        self.parameters = parameters
+        self.structure = parameters.structure
         self.draw_count, self.component_count, self.feature_count = parameters.mean.shape
         self.reference = prepare_scorer(create_discriminant(parameters.select_draws(0)))
         self.whitener = self.reference.discriminant.whitener
@@ -57,7 +58,9 @@ class _Components:
         self, function: Callable[[Matrices, Float[np.ndarray, "S M D"]], dict[str, np.ndarray]]
     ) -> dict[str, np.ndarray]:
         """Apply ``function`` to whiteners, and to means less the reference's."""
-        mean, matrix, dense = self.parameters.mean, self.parameters.matrix, self.structure.dense
+        mean = self.parameters.mean
+        matrix = self.parameters.matrix
+        dense = self.structure.dense
         return compute_in_blocks(
             lambda block: function(
                 invert_factors(matrix[block], dense, factorize=True), mean[block] - mean[0]
@@ -81,7 +84,8 @@ class _Components:
             return terms | {"coefficients": np.concatenate(parts, axis=2)}
         size = self.feature_count + 1
         affine = np.empty((*offset.shape, size))
-        affine[..., :-1], affine[..., -1] = whitener @ self.factor, -offset
+        affine[..., :-1] = whitener @ self.factor
+        affine[..., -1] = -offset
         rows, columns = self.lower_indices
         gram = (affine.mT.copy() @ affine).reshape(*offset.shape[:2], -1)
         return terms | {
@@ -105,9 +109,11 @@ class _Components:
         dimension = np.float64(self.feature_count - missing_count)
         tail_df = self.parameters.tail_df
         coefficients = compute_coefficients(self.structure, tail_df, np.ones(1), dimension)
-        width, product_count = self.feature_count, 0
+        width = self.feature_count
+        product_count = 0
         if not self.is_product:
-            width, product_count = 1, self.terms["coefficients"].shape[1]
+            width = 1
+            product_count = self.terms["coefficients"].shape[1]
         if missing_count and self.structure.dense:
             width = missing_count**2
             _ = self.precision_terms  # computed once, before the threads start
@@ -121,7 +127,8 @@ class _Components:
         self, X: Float[np.ndarray, "N D"], coefficients: LogDensityCoefficients
     ) -> Float[np.ndarray, "M N S"]:
         """Score rows that all have the same number of missing values."""
-        missing, log_determinant = np.isnan(X), self.log_determinant
+        missing = np.isnan(X)
+        log_determinant = self.log_determinant
         residual = center_rows(self.reference, X, True) - self.reference.location[:, None]
         residual[:, missing] = 0
         if not self.structure.dense:
@@ -141,7 +148,8 @@ class _Components:
     ) -> Float[np.ndarray, "M N S"] | Float[np.ndarray, "M N D S"]:
         whitened = residual * self.whitener[:, None]
         if self.is_product:
-            relative, offset = self.terms["relative"][:, None], self.terms["offset"][:, None]
+            relative = self.terms["relative"][:, None]
+            offset = self.terms["offset"][:, None]
             return np.square(whitened[..., None] * relative - offset) * is_observed[..., None]
         products = [np.square(whitened), whitened, np.broadcast_to(is_observed, whitened.shape)]
         return np.concatenate(products, axis=2) @ self.terms["coefficients"]
@@ -162,14 +170,16 @@ class _Components:
         them, by eliminating one at a time from its precision matrix (see ``core.marginal``).
         """
         index = index_missing(missing, int(missing[0].sum()))
-        columns, unit = index.columns, self.unit
+        columns = index.columns
+        unit = self.unit
         residual /= unit[:, None]
         parts = np.split(residual, len(unit))  # views: each component, or all if they are tied
         for whitener, part in zip(self.whitener * unit[:, None], parts, strict=True):
             condition_on_observed(whitener.T @ whitener, index, part)
         squared = self._compute_dense_distances(residual * unit[:, None])
 
-        precision, shift = self.precision_terms["precision"], self.precision_terms["shift"]
+        precision = self.precision_terms["precision"]
+        shift = self.precision_terms["shift"]
         gradient = np.empty((len(residual), *columns.shape, self.draw_count))
         for column in np.unique(columns):
             slots, rows = np.nonzero(columns == column)
@@ -181,7 +191,8 @@ class _Components:
         block = precision[:, patterns[:, None], patterns]
         log_determinant = self.log_determinant + np.log(unit)[:, patterns, None].sum(1)
         for _ in columns:
-            pivot, pivot_row = block[:, 0, 0], block[:, 0, 1:]
+            pivot = block[:, 0, 0]
+            pivot_row = block[:, 0, 1:]
             log_determinant -= np.log(pivot) / 2
             step = gradient[:, 0] / pivot[:, pattern_index]
             squared -= step * gradient[:, 0]
@@ -195,10 +206,8 @@ class DrawScorer:
 
     @np.errstate(all="ignore")
     def __init__(self, parameters: Parameters) -> None:
-        self.layout, (self.draw_count, self.class_count) = (
-            parameters.layout,
-            parameters.probability.shape,
-        )
+        self.layout = parameters.layout
+        self.draw_count, self.class_count = parameters.probability.shape
         self.components = _Components(parameters) if parameters.mean.size else None
         self.log_prior = np.log(parameters.probability.T.copy())[:, None]
         if (weight := parameters.component_weight) is not None:
@@ -213,8 +222,10 @@ class DrawScorer:
     def _compute_log_joint(
         self, X: Float[np.ndarray, "N columns"], coefficients: LogDensityCoefficients | None
     ) -> Scores:
-        layout, X = self.layout, X.astype(np.float64, copy=False)
-        numeric, log_jacobian = X[:, layout.in_use], None
+        layout = self.layout
+        X = X.astype(np.float64, copy=False)
+        numeric = X[:, layout.in_use]
+        log_jacobian = None
         if layout.transform is not None:
             numeric, log_jacobian = map_features(layout.transform, numeric)
         if self.components is None or coefficients is None:
@@ -248,7 +259,8 @@ class DrawScorer:
         kernel = Kernel(lambda shape, rows: reduce(self._compute_log_joint(rows, shape)))
         for count in np.unique(missing_count).tolist():
             indices = row_indices[missing_count == count]
-            coefficients, cost = None, RowCost(self.class_count * self.draw_count)
+            coefficients = None
+            cost = RowCost(self.class_count * self.draw_count)
             if self.components is not None:
                 coefficients, cost = self.components.prepare_group(count)
             if count:  # rows with the same missing columns go into the same chunk

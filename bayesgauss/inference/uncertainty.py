@@ -80,7 +80,8 @@ def uncertainty(
     """
     validate_probability("level", level)
     draws, scorer, values = _prepare_inputs(posterior, X)
-    class_count, tails = scorer.class_count, np.array([1 - level, 1 + level]) / 2
+    class_count = scorer.class_count
+    tails = np.array([1 - level, 1 + level]) / 2
 
     def pack_summary(scores: Float[np.ndarray, "K N S"]) -> Float[np.ndarray, "N width"]:
         summary = _summarize_draws(scores, tails)
@@ -188,11 +189,13 @@ def _summarize_draws(
     scores: Float[np.ndarray, "K N S"], tails: Float[np.ndarray, " 2"]
 ) -> dict[str, np.ndarray]:
     """Return the variables of ``uncertainty`` from log joint densities, which are overwritten."""
-    largest, draw_count = scores.max(0), scores.shape[2]
+    largest = scores.max(0)
+    draw_count = scores.shape[2]
     scores -= largest
     odds = np.exp(np.maximum(scores, _MIN_LOG_ODDS, out=scores))
     joint = np.vecdot(odds, np.exp(largest - largest.max(1, keepdims=True)))
-    total, is_best = odds.sum(0), scores == 0
+    total = odds.sum(0)
+    is_best = scores == 0
     probability = np.divide(odds, total, out=odds)
     mean = probability.mean(2)
     entropy = entr(mean).sum(0)
@@ -215,11 +218,10 @@ def _compute_quantiles(
     values: Float[np.ndarray, "K N S"], levels: Float[np.ndarray, " Q"]
 ) -> Float[np.ndarray, "Q K N"]:
     """Interpolate as np.quantile does along the last axis; a full sort is several times faster."""
-    ordered, index = np.sort(values), levels * (values.shape[-1] - 1)
-    below, above = (
-        ordered[..., np.floor(index).astype(int)],
-        ordered[..., np.ceil(index).astype(int)],
-    )
+    ordered = np.sort(values)
+    index = levels * (values.shape[-1] - 1)
+    below = ordered[..., np.floor(index).astype(int)]
+    above = ordered[..., np.ceil(index).astype(int)]
     return np.moveaxis(below + (above - below) * (index % 1), -1, 0)
 
 

@@ -81,7 +81,8 @@ class CanonicalAxes:
 
     @cached_property
     def imputing_operand(self) -> Operand:
-        whitening, precision = self.whitening, None
+        whitening = self.whitening
+        precision = None
         if len(whitening.eigenvalues):
             if not whitening.complement and len(whitening.eigenvalues) < len(whitening.unit):
                 # Collinear features determine each other, which a small variance expresses.
@@ -96,7 +97,9 @@ class CanonicalAxes:
 
 def _decompose_within(statistics: ClassStatistics) -> Whitening:
     """Return the pooled within-class covariance, in the form that the statistics hold."""
-    structure, active, total = statistics.structure, statistics.active, statistics.count.sum()
+    structure = statistics.structure
+    active = statistics.active
+    total = statistics.count.sum()
     within = structure.pool_classes(statistics.count) @ compute_class_variances(statistics) / total
     variance = np.where(within > 0, within, compute_pooled_moments(statistics).variance)[active]
     if not structure.dense or not active.any():
@@ -121,11 +124,14 @@ def _decompose_within(statistics: ClassStatistics) -> Whitening:
 
 @np.errstate(all="ignore")
 def _compute_axes(statistics: ClassStatistics) -> CanonicalAxes:
-    count, active = statistics.count, statistics.active
-    fraction, is_present = count / count.sum(), count > 0
+    count = statistics.count
+    active = statistics.active
+    fraction = count / count.sum()
+    is_present = count > 0
     center = np.nan_to_num(fraction @ statistics.mean)
     location = np.where(is_present[:, None] & active, statistics.mean - center, 0)
-    whitening, shrinkage_weight = _decompose_within(statistics), 0.0
+    whitening = _decompose_within(statistics)
+    shrinkage_weight = 0.0
     standardized = location[:, active] / whitening.unit
     between = np.sqrt(fraction)[:, None] * standardized
     outside = np.square(between - whitening.apply_power(between, 0)).sum()
@@ -178,7 +184,8 @@ def _project_incomplete_rows(
     if not precautions.max_missing:
         return _project_rows(projection, X)
     xp = get_backend(X)
-    is_nan, expected = xp.isnan(X), xp.matmul(proba, projection.location)
+    is_nan = xp.isnan(X)
+    expected = xp.matmul(proba, projection.location)
     residual = xp.where(is_nan | ~projection.active, 0, X - projection.center - expected)
     if projection.precision is not None:
         index = index_missing(is_nan & projection.active, precautions.max_missing)
@@ -189,7 +196,8 @@ def _project_incomplete_rows(
 @np.errstate(all="ignore")
 def transform_rows(result: FitResult, table: Table) -> Float[Array, "N A"]:
     """Return the canonical coordinates of rows."""
-    axes, dtype = get_canonical_axes(result), get_output_dtype(result.model, table.values)
+    axes = get_canonical_axes(result)
+    dtype = get_output_dtype(result.model, table.values)
     cost = RowCost(len(axes.center) + len(axes.location), 64)
     coordinates, failed = map_rows(
         Kernel(_project_rows), axes.operand, table.values, cost=cost, dtype=dtype

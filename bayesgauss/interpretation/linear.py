@@ -42,10 +42,12 @@ def compute_coefficients(
             f"This model has no coef_ or intercept_, because its discriminants are not linear: "
             f"{reason}."
         )
-    discriminant, count = get_members(result.model.discriminant)[0], result.model.class_count
+    discriminant = get_members(result.model.discriminant)[0]
+    count = result.model.class_count
     # Slopes are defined up to a vector that all classes share. Measured from the training mean,
     # they are small for a feature that does not separate the classes.
-    center, whitener = np.average(discriminant.mean, 0, count), discriminant.whitener[0]
+    center = np.average(discriminant.mean, 0, count)
+    whitener = discriminant.whitener[0]
     offset = (discriminant.mean - center) @ whitener.T
     slope = offset @ whitener / discriminant.temperature
     half_distance = np.square(offset).sum(1) / (2 * discriminant.temperature)

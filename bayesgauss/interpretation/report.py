@@ -39,7 +39,8 @@ _TITLES = {
     "canonical_axes": "Canonical axes",
     "tests": "Tests of equal means (Wilks) and equal covariances (Box)",
 }
-_MAX_PRINTED_ROWS, _MAX_PRINTED_COLUMNS = 60, 30
+_MAX_PRINTED_ROWS = 60
+_MAX_PRINTED_COLUMNS = 30
 
 
 def _format_number(value: float) -> str:
@@ -142,7 +143,8 @@ def _convert_whole_numbers(count: np.ndarray) -> np.ndarray:
 
 def _describe_model(result: FitResult) -> dict[str, Any]:
     """Describe the settings and the prior; of a stack, those of its best member."""
-    model, summary = result.best_member, result.summary
+    model = result.best_member
+    summary = result.summary
     entries: dict[str, Any] = {
         "covariance_type": model.statistics.covariance_type,
         "method": _METHOD_NAMES[model.method],
@@ -172,7 +174,8 @@ def _describe_model(result: FitResult) -> dict[str, Any]:
 
 
 def _tabulate_means(result: FitResult, classes: pd.Index) -> pd.DataFrame | None:
-    statistics, is_numeric = result.summary.statistics, ~result.schema.is_categorical
+    statistics = result.summary.statistics
+    is_numeric = ~result.schema.is_categorical
     is_observed = (statistics.count[:, None] > 0) & (statistics.minimum <= statistics.maximum)
     means = np.where(is_observed, statistics.mean, np.nan)
     table = pd.DataFrame(means, classes, get_feature_index(result)).loc[:, is_numeric]
@@ -180,10 +183,12 @@ def _tabulate_means(result: FitResult, classes: pd.Index) -> pd.DataFrame | None
 
 
 def _tabulate_levels(result: FitResult, classes: pd.Index) -> pd.DataFrame | None:
-    count, features = result.summary.level_count, result.schema.features
+    count = result.summary.level_count
+    features = result.schema.features
     if count is None or features is None:
         return None
-    names, levels = get_feature_index(result), result.schema.levels
+    names = get_feature_index(result)
+    levels = result.schema.levels
     keys = [(names[j], level) for j in sorted(levels) for level in levels[j] or [np.nan]]
     index = pd.MultiIndex.from_tuples(keys, names=["feature", "level"])
     return pd.DataFrame((count / sum_by_column(features, count)).T, index, classes)
@@ -198,7 +203,9 @@ def _score_classes(
     result: FitResult, record: HeldOutRecord, classes: pd.Index
 ) -> tuple[float, dict[str, np.ndarray], pd.DataFrame | None]:
     """Return the held-out error rate, each class's rates, and the confusion matrix."""
-    count, labels, predicted = result.summary.statistics.count, record.labels, record.predicted
+    count = result.summary.statistics.count
+    labels = record.labels
+    predicted = record.predicted
     # The record may be a sample, so each class is scaled to its own total.
     weight = record.weight * count[labels] / np.bincount(labels, record.weight)[labels]
     if "label" in result.best_member.latent:  # those totals are EM's estimates
@@ -232,7 +239,8 @@ def _tabulate_axes(result: FitResult) -> pd.DataFrame | None:
 
 
 def _list_caveats(result: FitResult, has_tests: bool) -> Iterator[str]:
-    record, row_count = _get_predictions(result), result.summary.row_count
+    record = _get_predictions(result)
+    row_count = result.summary.row_count
     total = result.summary.statistics.count.sum()
     if result.model.is_stack:
         yield "The prior and the temperature are those of the best candidate."
@@ -268,8 +276,10 @@ def _list_caveats(result: FitResult, has_tests: bool) -> Iterator[str]:
 @np.errstate(all="ignore")
 def summarize_model(result: FitResult, title: str) -> ModelSummary:
     """Collect the tables that apply to a fitted model."""
-    classes, notes = pd.Index(result.classes, name="class", tupleize_cols=False), []
-    entries, confusion_matrix = _describe_model(result), None
+    classes = pd.Index(result.classes, name="class", tupleize_cols=False)
+    notes = []
+    entries = _describe_model(result)
+    confusion_matrix = None
     by_class = {
         "count": _convert_whole_numbers(result.summary.statistics.count),
         "prior": np.exp(result.model.discriminant.log_prior),

@@ -61,9 +61,12 @@ def _get_exact_axes(result: FitResult) -> CanonicalAxes:
 
 def compute_wilks_lambda(result: FitResult) -> Significance:
     """Test that the class means are equal, with Rao's F approximation."""
-    axes, count = _get_exact_axes(result), _count_independent_rows(result)
-    rank, between_df = len(axes.whitening.eigenvalues), int(np.count_nonzero(count)) - 1
-    log_lambda, df = -float(np.log1p(axes.eigenvalues).sum()), rank * between_df
+    axes = _get_exact_axes(result)
+    count = _count_independent_rows(result)
+    rank = len(axes.whitening.eigenvalues)
+    between_df = int(np.count_nonzero(count)) - 1
+    log_lambda = -float(np.log1p(axes.eigenvalues).sum())
+    df = rank * between_df
     divisor = rank**2 + between_df**2 - 5
     root = math.sqrt((df**2 - 4) / divisor) if divisor > 0 else 1.0
     denominator_df = (float(count.sum()) - 1 - (rank + between_df + 1) / 2) * root - df / 2 + 1
@@ -77,9 +80,11 @@ def compute_box_m(result: FitResult) -> Significance:
     statistics = result.summary.statistics
     if statistics.structure.shared:
         raise NotApplicableError("a 'tied' model keeps only the pooled covariance")
-    axes, is_present = _get_exact_axes(result), statistics.count > 0
+    axes = _get_exact_axes(result)
+    is_present = statistics.count > 0
     unit, basis, eigenvalues, _ = axes.whitening
-    class_df, rank = _count_independent_rows(result)[is_present] - 1, len(eigenvalues)
+    class_df = _count_independent_rows(result)[is_present] - 1
+    rank = len(eigenvalues)
     singular = NotApplicableError("the covariance of a class is singular")
     if statistics.factor is not None or class_df.min() < rank:
         raise singular
@@ -89,7 +94,8 @@ def compute_box_m(result: FitResult) -> Significance:
     spectra = np.linalg.eigvalsh(whitener.T @ statistics.scatter[is_present] @ whitener)
     if (spectra[:, 0] <= MIN_EIGENVALUE * spectra[:, -1]).any():
         raise singular
-    pooled_df, between_df = float(class_df.sum()), len(class_df) - 1
+    pooled_df = float(class_df.sum())
+    between_df = len(class_df) - 1
     log_det = np.log(spectra).sum(1) + rank * np.log(pooled_df / class_df)
     statistic = max(0.0, -float(class_df @ log_det))
     if class_df.min() < 2 * rank:  # with fewer, it rejects over 7% of null samples at 5%
@@ -114,18 +120,22 @@ def compute_box_m(result: FitResult) -> Significance:
 
 def compute_bic(result: FitResult) -> InformationCriterion:
     """Return −2 log p(X, y) + parameters × log N at the maximum-likelihood estimate."""
-    model, summary = result.best_member, result.summary
+    model = result.best_member
+    summary = result.summary
     is_transformed = model.features is not None and model.features.scale is not None
     if model.latent or is_transformed or len(result.model.members) > 1:
         raise NotApplicableError(
             "it needs one Gaussian in each class, fitted to complete, labelled rows"
         )
     statistics = summary.statistics
-    estimate, structure = Member(statistics, "likelihood"), statistics.structure
+    estimate = Member(statistics, "likelihood")
+    structure = statistics.structure
     if statistics.factor is not None or estimate.has_floor:
         raise NotApplicableError("a covariance is singular, so the likelihood has no maximum")
-    count, dimension = statistics.count, int(statistics.active.sum())
-    class_count, total = int(np.count_nonzero(count)), float(count.sum())
+    count = statistics.count
+    dimension = int(statistics.active.sum())
+    class_count = int(np.count_nonzero(count))
+    total = float(count.sum())
     log_det = structure.pool_classes(count) @ estimate.scorer.log_det[:, 0]
     log_likelihood = -(log_det + total * dimension * (1 + math.log(2 * math.pi))) / 2
     class_prior = result.model.class_prior

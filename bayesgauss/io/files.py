@@ -257,7 +257,8 @@ def _split_lines(lines: list[str], separator: str, width: int) -> list[pa.Array]
     pattern = rf"^({field}[{separator}\r\n])*{field}$"
     if '"' in content and not pc.match_substring_regex(pa.scalar(content, TEXT), pattern).as_py():
         return None
-    buffer, names = pa.py_buffer(content.encode()), list(map(str, range(width)))
+    buffer = pa.py_buffer(content.encode())
+    names = list(map(str, range(width)))
     try:
         table = pyarrow.csv.read_csv(
             buffer,

@@ -46,7 +46,8 @@ def _migrate_format_1(header: Header, arrays: Arrays) -> Header:
 
 def _omit_outlier_classes(statistics: ClassStatistics) -> ClassStatistics | None:
     """Format 2 sized floors without the classes of over 1e8 times the median class's variance."""
-    variance, count = compute_class_variances(statistics), statistics.count
+    variance = compute_class_variances(statistics)
+    count = statistics.count
     if statistics.structure.shared or not len(counted := variance[count >= 5]):
         return None
     median = np.sort(counted, axis=0)[(len(counted) - 1) // 2]
@@ -61,7 +62,8 @@ def _convert_to_member(old: Header, max_iterations: int, arrays: Arrays) -> Head
     """Return the member of a format-2 ``Model``, with a recipe that gives models like it."""
     member = {key: value for key, value in old.items() if key not in ("class_prior", "dtype")}
     decoded = decode_value({"Member": member}, arrays)
-    features, classes = decoded.features, decoded.component_class
+    features = decoded.features
+    classes = decoded.component_class
     recipe = Recipe(
         component_count=1 if classes is None else int(np.bincount(classes).max()),
         transform=features is not None and features.scale is not None,
@@ -78,9 +80,11 @@ def _migrate_format_2(header: Header, arrays: Arrays) -> Header:
     result = header["result"]["FitResult"]
     [(kind, old)] = result["model"].items()
     max_iterations = decode_value(header["parameters"], arrays).get("max_em_steps", MAX_ITERATIONS)
-    model, members = {key: old[key] for key in ("class_prior", "dtype")}, [old]
+    model = {key: old[key] for key in ("class_prior", "dtype")}
+    members = [old]
     if kind == "Stack":
-        members, max_iterations = [each["Model"] for each in old["members"]["tuple"]], 2
+        members = [each["Model"] for each in old["members"]["tuple"]]
+        max_iterations = 2
         weights = decode_value(old["weights"], arrays) * [each["temperature"] for each in members]
         model |= {"weights": {"tuple": weights.tolist()}, "candidates": old["candidates"]}
     members = [_convert_to_member(each, max_iterations, arrays) for each in members]

@@ -52,7 +52,8 @@ class TableReader:
 
     def find_columns(self, names: Sequence[str]) -> list[int]:
         """Return the index of each name. Case matters only where it distinguishes two columns."""
-        indices, errors = [], []
+        indices = []
+        errors = []
         for name in names:
             similar = self._indices_by_name.get(normalize_name(name), [])
             matches = [index for index in similar if self.names[index] == name] or similar
@@ -120,13 +121,16 @@ class TableReader:
         declared += self.file.categorical_columns if is_training else []
         text_columns = declared + (self._infer_text_columns(indices) if is_training else [])
 
-        frames, labels, line_numbers = [], [], []
+        frames = []
+        labels = []
+        line_numbers = []
         for X, batch in self._convert_batches(indices, text_columns, self._batch_rows):
             frames.append(X)
             # A copy, since a slice would keep the text of the whole batch in memory.
             labels.append(pa.concat_arrays([self._read_scalars(batch, label_index)]))
             line_numbers.append(np.asarray(batch.line_numbers))
-        X, y = pd.concat(frames, ignore_index=True), pa.chunked_array(labels)
+        X = pd.concat(frames, ignore_index=True)
+        y = pa.chunked_array(labels)
         is_missing = y.is_null(nan_is_null=True).to_numpy()
         if y.type == TEXT:
             has_markers = not self.file.has_nulls and (drop_unlabeled or not distinct_labels)
@@ -141,7 +145,9 @@ class TableReader:
                 problem += f" If {marker!r} is a class, pass --distinct-labels."
             self._add_error(label_index, lines[row], problem)
         if not is_kept.all():
-            X, y, lines = X[is_kept].reset_index(drop=True), y.filter(is_kept), lines[is_kept]
+            X = X[is_kept].reset_index(drop=True)
+            y = y.filter(is_kept)
+            lines = lines[is_kept]
         if y.type == TEXT:
             y = _normalize_text(y)
             if not distinct_labels and (duplicate := _find_near_duplicate(y)):
@@ -160,7 +166,8 @@ class TableReader:
 
     def _infer_text_columns(self, indices: Sequence[int]) -> list[int]:
         """Return the columns that are mostly text in the first batch where they have values."""
-        text_columns, pending = [], list(indices)
+        text_columns = []
+        pending = list(indices)
         for batch in self.file.read_batches(self._batch_rows):
             is_numeric = {
                 index: is_mostly_numeric(batch.columns[index])
@@ -176,7 +183,8 @@ class TableReader:
         self, features: Sequence[int], text_columns: Sequence[int], max_rows: int
     ) -> Iterator[tuple[pd.DataFrame, Batch]]:
         """Yield each batch with its ``features``. Record the errors in ``self._errors``."""
-        text_indices, sums = set(text_columns), np.zeros(len(features))
+        text_indices = set(text_columns)
+        sums = np.zeros(len(features))
         batch = totals_line = None
         for batch in self.file.read_batches(min(max_rows, self._batch_rows)):
             values = self._convert_numbers(batch, features, text_indices)
@@ -218,7 +226,8 @@ class TableReader:
             values[list(unparsed)] = numbers.reshape(len(unparsed), -1)
         is_invalid = np.isinf(values)
         for column in np.flatnonzero(is_invalid.any(axis=1)).tolist():
-            index, row = features[column], int(is_invalid[column].argmax())
+            index = features[column]
+            row = int(is_invalid[column].argmax())
             problem = self._parser.describe_error(str(batch.columns[index][row].as_py()).strip())
             self._add_error(index, batch.line_numbers[row], problem)
         values[is_invalid] = 0  # a placeholder: the recorded errors are raised before any use
@@ -240,7 +249,8 @@ class TableReader:
         self, X: pd.DataFrame, indices: Sequence[int], lines: np.ndarray
     ) -> pd.DataFrame:
         """Return ``X`` without its empty columns. Record naming errors, and warn of likely ones."""
-        has_values, name_counts = X.notna().any().to_numpy(), Counter(self.names)
+        has_values = X.notna().any().to_numpy()
+        name_counts = Counter(self.names)
         for index, is_filled, (name, values) in zip(indices, has_values, X.items(), strict=True):
             problem = None
             if index in self._errors or not (name or is_filled) or not len(X):

@@ -63,7 +63,8 @@ def save(classifier: BaseClassifier, path: str | os.PathLike[str]) -> None:
             f"Cannot save a {type(classifier).__name__}. Call save(classifier, path) with a fitted "
             f"{' or '.join(_CLASSIFIERS)}."
         )
-    result, parameters = get_fit_result(classifier).without_rows, classifier.get_params(deep=False)
+    result = get_fit_result(classifier).without_rows
+    parameters = classifier.get_params(deep=False)
     content = {
         "classifier": type(classifier).__name__,
         "parameters": {name: _simplify_parameter(value) for name, value in parameters.items()},
@@ -148,13 +149,15 @@ def _restore_classifier(header: dict[str, Any], arrays: Arrays) -> BaseClassifie
 
 def _validate_shapes(result: FitResult) -> None:
     """Raise ``ValueError`` unless the sizes in the header are those of the arrays."""
-    class_count, schema = len(result.classes), result.schema
+    class_count = len(result.classes)
+    schema = result.schema
     is_valid = _has_shape(result.summary.statistics, class_count, schema.feature_count)
     is_valid &= schema.columns is None or len(schema.columns) == schema.feature_count
     is_valid &= result.model.class_count.shape == (class_count,)
     is_valid &= len(result.model.weights) == len(result.model.members)
     for member in result.model.members if is_valid else ():
-        features, classes = member.features, member.component_classes
+        features = member.features
+        classes = member.component_classes
         level_counts = schema.features.level_counts if schema.features else None
         feature_count = schema.feature_count
         if features is not None:
@@ -168,7 +171,8 @@ def _validate_shapes(result: FitResult) -> None:
 
 
 def _has_shape(statistics: ClassStatistics, component_count: int, feature_count: int) -> bool:
-    shape, factor = (component_count, feature_count), statistics.factor
+    shape = (component_count, feature_count)
+    factor = statistics.factor
     return (
         min(shape) > 0
         and statistics.count.shape + statistics.minimum.shape == statistics.mean.shape == shape

@@ -25,7 +25,8 @@ class CsvWriter(AbstractContextManager):
     """Writes batches as ``write_csv`` does. Each is formatted during work on the next."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._pool = file, ThreadPoolExecutor(1)
+        self._file = file
+        self._pool = ThreadPoolExecutor(1)
         self._pending: Future[pa.Buffer] | None = None
 
     def write_batch(self, names: Sequence[str], columns: Sequence[pa.Array]) -> None:

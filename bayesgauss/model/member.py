@@ -185,7 +185,8 @@ class Member:
     def has_proper_prior(self) -> bool:
         if not isinstance(prior := self.prior, NIW):
             return prior is not None
-        structure, active = self.statistics.structure, self.statistics.active
+        structure = self.statistics.structure
+        active = self.statistics.active
         variance = (np.diag(prior.scale) if structure.dense else prior.scale)[active]
         if (
             prior.kappa <= 0
@@ -207,7 +208,8 @@ class Member:
     @cached_property
     @np.errstate(all="ignore")
     def discriminant(self) -> Discriminant:
-        posterior, classes = self.posterior, self.component_class
+        posterior = self.posterior
+        classes = self.component_class
         plain = create_discriminant(posterior, self.method, None, self.factorization, self.tail_df)
         log_weight = level_log_probability = None
         if classes is not None:
@@ -242,7 +244,8 @@ class Member:
     def covariances(self) -> Matrices:
         """By component; posterior means under the predictive method, NaN where there is none."""
         posterior = self.to_dense().posterior
-        structure, active = posterior.structure, posterior.active
+        structure = posterior.structure
+        active = posterior.active
         if self.method == "predictive":
             divisor = posterior.df - structure.get_block_size(len(active)) - 1
             factor = 1 / np.where(divisor > 0, divisor, np.nan)

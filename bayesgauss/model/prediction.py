@@ -32,7 +32,8 @@ from bayesgauss.model.member import Member
 from bayesgauss.model.model import Model
 
 MAX_COMPILED_FEATURES = 72  # with more, BLAS is faster than XLA's fused loops
-_FAST, _OVERFLOW_SAFE = Precautions(), Precautions(True)
+_FAST = Precautions()
+_OVERFLOW_SAFE = Precautions(True)
 
 
 @np.errstate(all="ignore")
@@ -52,12 +53,14 @@ def score_rows(
     The first of ``operands`` is for the fast path, or None to skip it; the second is in float64.
     With ``has_indicators``, a missing level is a missing value for each level of its column.
     """
-    X, (fast, exact) = table.values, operands
+    X = table.values
+    fast, exact = operands
     kernel = Kernel(function, (static, _FAST if fast else _OVERFLOW_SAFE))
     result, failed = map_rows(kernel, fast or exact, X, *extras, cost=cost, dtype=dtype)
     if not len(failed):
         return result
-    feature_count, missing_count = X.shape[1], count_missing_values(table, failed, has_indicators)
+    feature_count = X.shape[1]
+    missing_count = count_missing_values(table, failed, has_indicators)
     for max_missing, group in group_by_missing_count(missing_count, dense, is_jax_array(X)):
         size = cost.element_count + 2 * feature_count + max_missing**2 * dense
         size = max(size, cost.device_element_count * (not dense))
@@ -81,7 +84,8 @@ def score_rows(
 @lru_cache(256)
 def _estimate_cost(shape: tuple[int, int], rank: int, covariance_type: str, method: str) -> RowCost:
     """``shape`` is that of the means, and ``rank`` that of the low-rank form, or 0."""
-    (component_count, feature_count), structure = shape, STRUCTURES[covariance_type]
+    component_count, feature_count = shape
+    structure = STRUCTURES[covariance_type]
     size = component_count * feature_count
     tile_rows = min(max(128, 6000 / (component_count + feature_count)), 2**21 / size)
     tile_rows = round_up_to_power_of_two(tile_rows)
@@ -141,7 +145,8 @@ def map_scores(
     **static: Any,
 ) -> Array:
     """Apply ``function(scores, X, *arguments)``, which maps rows to rows, to one of the outputs."""
-    scores, kernel = predict_rows(model, table, output, "float64"), device_kernel(function)
+    scores = predict_rows(model, table, output, "float64")
+    kernel = device_kernel(function)
     if is_jax_array(scores) or not len(scores):
         return kernel(scores, table.values, *arguments, **static)
     blocks = split_rows(len(scores), scores.shape[1] + table.schema.feature_count)
@@ -172,7 +177,8 @@ def simulate_rows(
     discriminant = get_members(model.discriminant)[0]
     noise = create_noise_source(np.random.default_rng(seed))
     feature_count = discriminant.mean.shape[1]
-    X, labels = np.empty((row_count, feature_count)), np.empty(row_count, np.intp)
+    X = np.empty((row_count, feature_count))
+    labels = np.empty(row_count, np.intp)
     for block in split_rows(row_count, max(1, feature_count // 8)):
         X[block], labels[block] = sample_rows(discriminant, noise, len(labels[block]))
     return X, labels

@@ -71,7 +71,8 @@ def roc_curves(models: Any, X: Any, y: Any, *, label: Any = None, ax: Axes | Non
     subject = ""
     for name, model in read_named_models(models, "predict_proba").items():
         log_proba, y_true = _score_test_rows(model, X, y)
-        classes, present = model.classes_, np.flatnonzero(y_true.any(0)).tolist()
+        classes = model.classes_
+        present = np.flatnonzero(y_true.any(0)).tolist()
         positive = select_positive_class(classes, label)
         if len(present) < 2 or positive not in [None, *present]:
             raise ValueError(
@@ -89,7 +90,8 @@ def roc_curves(models: Any, X: Any, y: Any, *, label: Any = None, ax: Axes | Non
             validate_series_count(len(present), "classes")
             curves += [(k, str(classes[k]), y_true[:, k], log_odds[:, k]) for k in present]
 
-    ax, entries = style.ensure_axes(ax), []
+    ax = style.ensure_axes(ax)
+    entries = []
     for index, name, is_positive, scores in curves:
         options = {"color": style.get_color(index), "ls": style.get_line_style(index)}
         display = RocCurveDisplay.from_predictions(is_positive, scores, ax=ax, curve_kwargs=options)
@@ -108,12 +110,15 @@ def _assign_bins(
     _, occupied, counts = np.unique(
         np.minimum(np.ceil(confidence * bins), bins), return_inverse=True, return_counts=True
     )
-    merged, bin_count, pending_count = [], 0, 0
+    merged = []
+    bin_count = 0
+    pending_count = 0
     for count in counts:
         merged.append(bin_count)
         pending_count += count
         if pending_count >= min_rows:
-            bin_count, pending_count = bin_count + 1, 0
+            bin_count = bin_count + 1
+            pending_count = 0
     return np.minimum(merged, bin_count - 1)[occupied]
 
 
@@ -170,7 +175,8 @@ def reliability(
             row_count=("is_correct", "size"),
         )
 
-    ax, entries = style.ensure_axes(ax), []
+    ax = style.ensure_axes(ax)
+    entries = []
     for index, (name, table) in enumerate(tables.items()):
         options = style.get_point_style(index)
         tests = map(stats.binomtest, table.correct_count, table.row_count)

@@ -59,7 +59,8 @@ def _trace_contour(
     discriminant: Discriminant, index: int, level: float, transform: FeatureMap
 ) -> Contour:
     """Trace, on a grid, the density that a fraction ``level`` of simulated rows exceed."""
-    noise, labels = create_noise_source(np.random.default_rng(0)), np.full(_SAMPLE_COUNT, index)
+    noise = create_noise_source(np.random.default_rng(0))
+    labels = np.full(_SAMPLE_COUNT, index)
     rows = sample_rows(discriminant, noise, _SAMPLE_COUNT, labels)[0][:, :2]
     # A heavy tail can overflow in the inverse transform.
     log_density = np.fmax(score_points(discriminant, rows, "log_density")[:, index], -np.inf)
@@ -77,7 +78,8 @@ def _trace_contour(
 
 def _compute_contour(discriminant: Discriminant, index: int, level: float) -> Contour:
     """Return the boundary of the smallest region that holds ``level`` of class ``index``."""
-    features, transform = discriminant.features, FeatureMap((0, 0))
+    features = discriminant.features
+    transform = FeatureMap((0, 0))
     if features is not None and features.scale is not None and features.scale[:2].any():
         transform = FeatureMap((0, 0), features.center[:2], features.scale[:2])  # type: ignore[index]
     if transform.scale is None and len(discriminant.mean) == len(discriminant.log_prior):
@@ -187,9 +189,11 @@ def density_image(
     """
     plane = Plane(model, None, None, features, limits)
     if label is None:
-        log_density, title = plane.score_grid("log_marginal"), "Density of all classes"
+        log_density = plane.score_grid("log_marginal")
+        title = "Density of all classes"
     else:
-        index, title = get_class_index(plane.classes, label), f"Density of class {label}"
+        index = get_class_index(plane.classes, label)
+        title = f"Density of class {label}"
         log_density = plane.score_grid("log_density")[..., index]
     ax = style.ensure_axes(ax)
     plane.draw_image(ax, np.exp(log_density), title, cmap="viridis", vmin=0)

@@ -21,7 +21,8 @@ from bayesgauss.model.member import Member
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import read_fit_result, read_rows
 
-_MIN_SIMULATED_ROWS, _SIMULATED_PER_ROW = 20_000, 10
+_MIN_SIMULATED_ROWS = 20_000
+_SIMULATED_PER_ROW = 10
 
 
 @np.errstate(all="ignore")
@@ -32,7 +33,8 @@ def _compute_distances(
     rng: np.random.Generator,
 ) -> tuple[Int[np.ndarray, "N"], Float[np.ndarray, "N"]]:
     """Return a component of each row's class, and the row's squared distance from it."""
-    discriminant, components = model.discriminant, labels.astype(int)
+    discriminant = model.discriminant
+    components = labels.astype(int)
     X = X.astype(float) if model.features is None else map_features(model.features, X)[0]
     distances = compute_row_distances(
         model.scorer, np.where(discriminant.active, X, 0), Precautions(True)
@@ -50,7 +52,8 @@ def _compute_distances(
 def _compute_expected_quantiles(
     discriminant: Discriminant, component: int, row_count: int, rng: np.random.Generator
 ) -> Float[np.ndarray, "N"]:
-    levels, dimension = (np.arange(row_count) + 0.5) / row_count, discriminant.active.sum()
+    levels = (np.arange(row_count) + 0.5) / row_count
+    dimension = discriminant.active.sum()
     if discriminant.df is None:
         return stats.chi2.ppf(levels, dimension)
     df = discriminant.df[component]
@@ -93,22 +96,28 @@ def mahalanobis_qq(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axe
     'Squared Mahalanobis distance'
     """
     result = read_fit_result(model)
-    best, rng = result.best_member, np.random.default_rng(0)
-    discriminant, (values, labels) = best.discriminant, read_rows(result, X, y)
+    best = result.best_member
+    rng = np.random.default_rng(0)
+    discriminant = best.discriminant
+    values, labels = read_rows(result, X, y)
     if not discriminant.active.any():
         raise ValueError("The model has no numeric column that varies, so it has no distances.")
     is_kept = (labels < len(result.classes)) & ~np.isnan(values)[:, discriminant.active].any(1)
     if not is_kept.any():
         raise ValueError("No row of X has both a label and all its numeric values. Pass some.")
-    values, labels = values[is_kept], labels[is_kept]
+    values = values[is_kept]
+    labels = labels[is_kept]
 
-    components, points = np.empty(len(labels), int), np.empty((len(labels), 2))
+    components = np.empty(len(labels), int)
+    points = np.empty((len(labels), 2))
     for block in split_rows(len(labels), discriminant.mean.size):
         components[block], points[block, 1] = _compute_distances(
             best, values[block], labels[block], rng
         )
     order = np.argsort(points[:, 1])
-    components, points, labels = components[order], points[order], labels[order]
+    components = components[order]
+    points = points[order]
+    labels = labels[order]
     for component in np.unique(components).tolist():
         [rows] = np.nonzero(components == component)
         points[rows, 0] = _compute_expected_quantiles(discriminant, component, len(rows), rng)

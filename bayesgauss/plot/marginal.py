@@ -60,7 +60,8 @@ def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscrim
         row = np.where(np.isin(np.arange(discriminant.column_count), pair), 0, np.nan)
         [fraction] = compute_observed_fraction(discriminant, row[None])
         temperature = interpolate_temperature(temperature, fraction)
-    columns, features = np.array(pair), discriminant.features
+    columns = np.array(pair)
+    features = discriminant.features
     if features is not None:
         columns = np.r_[columns, features.categorical_columns]
         features = select_feature_map(features, columns.tolist())
@@ -86,7 +87,8 @@ def score_points(
     discriminant: AnyDiscriminant, points: Float[np.ndarray, "*shape 2"], output: str
 ) -> Float[np.ndarray, "*shape ..."]:
     """Return one of the core's ``OUTPUTS`` under a result of ``select_columns``, on NumPy."""
-    members, scorer = get_members(discriminant), prepare_any_scorer(discriminant)
+    members = get_members(discriminant)
+    scorer = prepare_any_scorer(discriminant)
     padding = (0, 0), (0, members[0].column_count - 2)  # the categorical columns are missing
     X = np.pad(points.reshape(-1, 2), padding, constant_values=np.nan)
     blocks = split_rows(len(X), max(member.mean.size for member in members))

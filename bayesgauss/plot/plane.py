@@ -59,7 +59,8 @@ def _select_pair(result: FitResult, features: Any) -> list[int]:
 
 
 def _get_column_index(schema: Schema, feature: Hashable) -> int:
-    names, feature_count = schema.columns or (), schema.feature_count
+    names = schema.columns or ()
+    feature_count = schema.feature_count
     if feature in names:
         return names.index(feature)
     # Where columns are named by numbers, a number is never a position.
@@ -99,12 +100,14 @@ class Plane:
 
     def __init__(self, model: Any, X: Any, y: Any, features: Any, limits: Any) -> None:
         self.result = read_fit_result(model)
-        self.classes, self.pair = self.result.classes, _select_pair(self.result, features)
+        self.classes = self.result.classes
+        self.pair = _select_pair(self.result, features)
         self.discriminant = select_columns(self.result.model.discriminant, self.pair)
         values, labels = read_rows(self.result, X, y)
         points = values[:, self.pair].astype(float)
         is_complete = ~np.isnan(points).any(1)
-        self.points, self.labels = points[is_complete], labels[is_complete]
+        self.points = points[is_complete]
+        self.labels = labels[is_complete]
         statistics = self.result.summary.statistics
         extremes = [statistics.minimum[self.pair], statistics.maximum[self.pair], self.points]
         self.limits = (
@@ -118,7 +121,8 @@ class Plane:
 
     def marginalize_reference(self, reference: FitResult) -> AnyDiscriminant:
         """Return another model of the same columns, on the same two."""
-        schema, other = self.result.schema, reference.schema
+        schema = self.result.schema
+        other = reference.schema
         names = {schema.columns, other.columns} - {None}
         if other.feature_count != schema.feature_count or len(names) > 1:
             raise ValueError("The two models have different columns. Fit both to the same ones.")
@@ -158,16 +162,19 @@ def marginalize_draws(plane: Plane, posterior: Any, max_count: int) -> list[AnyD
 
     validate_integer("draws", max_count, 1)
     draws, constants = read_posterior_groups(posterior)
-    in_use, columns = plane.result.summary.statistics.active, get_column_names(plane.result.schema)
+    in_use = plane.result.summary.statistics.active
+    columns = get_column_names(plane.result.schema)
     for dim, names in (("class", convert_labels(plane.classes)), ("feature", columns[in_use])):
         if dim not in draws.coords or draws[dim].values.tolist() != names.tolist():
             raise ValueError(
                 f"The posterior and the model differ in their {dim} names. Pass the whole result "
                 "of this model's sample_posterior."
             )
-    parameters, pair = read_parameters(draws, constants), (in_use.cumsum() - 1)[plane.pair].tolist()
+    parameters = read_parameters(draws, constants)
+    pair = (in_use.cumsum() - 1)[plane.pair].tolist()
     # A draw holds its covariances, whose marginals are submatrices.
-    matrix, transform = parameters.matrix[..., pair], parameters.layout.transform
+    matrix = parameters.matrix[..., pair]
+    transform = parameters.layout.transform
     transform = None if transform is None else select_feature_map(transform, pair)
     parameters = dataclasses.replace(
         parameters,

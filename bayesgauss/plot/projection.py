@@ -72,7 +72,8 @@ def canonical(model: Any, X: Any, y: Any = None, *, ax: Axes | None = None) -> A
     'LD1 (99.1% of trace)'
     """
     result = read_fit_result(model)
-    axes, (values, labels) = get_canonical_axes(result), read_rows(result, X, y)
+    axes = get_canonical_axes(result)
+    values, labels = read_rows(result, X, y)
     if not axes.names:
         raise ValueError(
             "The model has no canonical axis. It needs two or more classes whose means differ in a "

@@ -34,7 +34,8 @@ def _find_adjacent_classes(best: Int[np.ndarray, "G G"]) -> Int[np.ndarray, "P 2
 def _trace_boundaries(plane: Plane, scores: Float[np.ndarray, "G G K"]) -> Curves:
     """Return the curves along which the two highest scores are equal."""
     curves: Curves = []
-    x, y = plane.grid[0, :, 0], plane.grid[:, 0, 1]
+    x = plane.grid[0, :, 0]
+    y = plane.grid[:, 0, 1]
     interpolate_scores = RegularGridInterpolator(
         (y, x), np.maximum(scores, -1e300), bounds_error=False, fill_value=None
     )

@@ -33,7 +33,8 @@ _LOG_SCALE_RATIO = 20
 def _set_score_scale(ax: Axes, direction: str, scores: Float[np.ndarray, "..."]) -> None:
     """Start an axis of scores at zero, or make it logarithmic if they differ by a large factor."""
     scores = scores[np.isfinite(scores)]
-    low, high = scores.min(initial=np.inf), scores.max(initial=0)
+    low = scores.min(initial=np.inf)
+    high = scores.max(initial=0)
     if not 0 < _LOG_SCALE_RATIO * low < high:
         ax.set(**{f"{direction}lim": (0, None)})
         return
@@ -48,7 +49,8 @@ def _generate_splits(
     codes: Int[np.ndarray, "N"], repeats: int, seed: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield training and test rows. Any prefix of the former has the classes in proportion."""
-    rng, counts = np.random.default_rng(seed), np.bincount(codes)
+    rng = np.random.default_rng(seed)
+    counts = np.bincount(codes)
     training_count = len(codes) - int(_TEST_FRACTION * len(codes))
     for _ in range(repeats):
         shuffled = rng.permutation(len(codes))
@@ -123,7 +125,8 @@ def learning_curves(
     validate_label_count(len(X), y)
     classes, codes = find_classes(y)
     splits = list(_generate_splits(codes, repeats, create_seed(random_state)))
-    min_size, max_size = len(classes), len(splits[0][0])
+    min_size = len(classes)
+    max_size = len(splits[0][0])
     if max_size < 2 * min_size or max_size == len(y):
         raise ValueError(f"{len(y)} rows are too few for a learning curve. Give three a class.")
     if sizes is None:
@@ -141,9 +144,11 @@ def learning_curves(
         for name, model in named.items()
     }
 
-    ax, entries = style.ensure_axes(ax), []
+    ax = style.ensure_axes(ax)
+    entries = []
     for index, (name, score) in enumerate(scores.items()):
-        mean, error = score.mean(1), stats.sem(score, axis=1)
+        mean = score.mean(1)
+        error = stats.sem(score, axis=1)
         point_style = style.get_point_style(index)
         (line,) = ax.plot(counts, mean, ls=style.get_line_style(index), **point_style)
         ax.fill_between(counts, mean - error, mean + error, color=line.get_color(), alpha=0.2, lw=0)
@@ -191,7 +196,8 @@ def comparison(table: pd.DataFrame, ax: Axes | None = None, *, metric: str = "lo
         )
     value, error = table[columns].to_numpy(float).T
     keys = table.index.to_frame(index=False).fillna("").astype(str)
-    groups, methods = keys.iloc[:, 0], pd.factorize(keys.iloc[:, -1])[0]
+    groups = keys.iloc[:, 0]
+    methods = pd.factorize(keys.iloc[:, -1])[0]
     starts_group = (groups != groups.shift()).to_numpy() & (keys.shape[1] > 1)
     position = np.arange(len(table)) + 0.6 * starts_group.cumsum()
 

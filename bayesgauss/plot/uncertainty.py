@@ -140,14 +140,17 @@ def probability_intervals(
             "class. Pass what bayesgauss.uncertainty returned, and choose a class with label."
         )
     result = result.sortby("class").transpose("row", "class", ...)
-    classes, row_count = result["class"].values, result.sizes["row"]
+    classes = result["class"].values
+    row_count = result.sizes["row"]
     validate_series_count(len(classes), "classes")
-    positive, predicted = select_positive_class(classes, label), result.probability.values.argmax(1)
+    positive = select_positive_class(classes, label)
+    predicted = result.probability.values.argmax(1)
     labels = predicted if y is None else read_class_indices(classes, y, row_count)
     elements = np.arange(row_count), predicted if positive is None else positive
     order = np.argsort(result.mean_probability.values[elements], kind="stable")
     lower, mean, upper = (result[name].values[elements][order] for name in _INTERVAL_VARIABLES)
-    ranks, labels = np.arange(row_count), labels[order]
+    ranks = np.arange(row_count)
+    labels = labels[order]
 
     ax = style.ensure_axes(ax)
     colors = [style.get_color(index) for index in labels.tolist()]

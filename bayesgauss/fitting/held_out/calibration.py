@@ -57,7 +57,8 @@ def fit_temperature(
     total = max(rows.weight.sum(), 1.0)
 
     def compute_objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        temperature, shift = np.exp(parameters[0]), parameters - np.log(default)
+        temperature = np.exp(parameters[0])
+        shift = parameters - np.log(default)
         by_row = interpolate_temperature(temperature, rows.observed_fraction)
         loss, gradient = _compute_robust_loss(scores / by_row, rows)
         loss += _LOG_TEMPERATURE_PRECISION * shift[0] ** 2 / 2

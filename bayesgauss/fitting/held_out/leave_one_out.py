@@ -42,8 +42,10 @@ _CLOSED_FORMS = {
 
 
 def _prepare_downdate(member: Member) -> Downdate:
-    posterior, (whitener, correction) = member.posterior, member.factorization
-    basis, eigenvalues = whitener, np.zeros(whitener.shape[:2])
+    posterior = member.posterior
+    whitener, correction = member.factorization
+    basis = whitener
+    eigenvalues = np.zeros(whitener.shape[:2])
     if correction is not None:  # invert the scaling in ``factorize_scale``
         eigenvalues = 1 / (1 - np.vecdot(correction, correction)) - 1
         basis = correction * np.sqrt(1 + eigenvalues)[:, :, None]
@@ -59,7 +61,8 @@ def _prepare_downdate(member: Member) -> Downdate:
 
 
 def _apply_closed_form(kernel: Callable, member: Member, rows: LabeledRows) -> np.ndarray:
-    operand, statistics = Operand(_prepare_downdate(member)), member.statistics
+    operand = Operand(_prepare_downdate(member))
+    statistics = member.statistics
     class_count, feature_count = statistics.mean.shape
     return score_rows(
         operator.call,
@@ -74,10 +77,13 @@ def _apply_closed_form(kernel: Callable, member: Member, rows: LabeledRows) -> n
 
 def compute_level_terms(member: Member, rows: LabeledRows) -> Float[np.ndarray, "N K"]:
     """Return the categorical log-likelihoods of rows, each without its weight."""
-    features, level_count, estimator = member.features, member.level_count, member.level_estimator
+    features = member.features
+    level_count = member.level_count
+    estimator = member.level_estimator
     if level_count is None or features is None:
         return np.zeros((len(rows.labels), len(member.class_count)))
-    levels, weight = find_levels(features, rows.values), estimator.estimate_weight(level_count)
+    levels = find_levels(features, rows.values)
+    weight = estimator.estimate_weight(level_count)
     total = sum_by_column(features, weight)
     terms = sum_level_terms(np.log(weight / total), levels).T
     is_observed = levels < weight.shape[1]
@@ -132,7 +138,8 @@ def score_without_rows(
     max_refit_count: int | None,
 ) -> Float[np.ndarray, "V N K"]:
     """Score ``masked`` variants of rows, each row without its weight in the member's statistics."""
-    statistics, variant_count = member.statistics, len(masked)
+    statistics = member.statistics
+    variant_count = len(masked)
 
     def stack_variants(indices: np.ndarray) -> LabeledRows:
         values = masked[:, indices].reshape(-1, masked.shape[2])
@@ -142,7 +149,8 @@ def score_without_rows(
         return LabeledRows(values, labels, weight)
 
     scores = np.empty((variant_count, len(rows.labels), len(statistics.count)))
-    shape, mapped = (variant_count, -1, len(statistics.count)), member.map_rows(rows)
+    shape = (variant_count, -1, len(statistics.count))
+    mapped = member.map_rows(rows)
     needs_refit = _find_rank_changes(member, mapped)
     if len(indices := np.flatnonzero(~needs_refit)):
         part = member.map_rows(stack_variants(indices))

@@ -62,10 +62,13 @@ def _rank_outlier_scores(scores: np.ndarray, weight: np.ndarray) -> tuple[np.nda
 @np.errstate(all="ignore")
 def record_held_out(model: Model, held_out: HeldOut) -> HeldOutRecord:
     rows = held_out.select_calibration_rows(model.members[0], 2**20)
-    indices, labels, weight = rows.indices, rows.labels, rows.weight
+    indices = rows.indices
+    labels = rows.labels
+    weight = rows.weight
     scores = np.ascontiguousarray(held_out.score_model(model, indices)[0].T)
     temperature = fit_temperature(scores, rows._replace(observed_fraction=np.ones(len(labels))))
-    log_prior, confusion = model.compute_log_prior(None), None
+    log_prior = model.compute_log_prior(None)
+    confusion = None
     if len(log_prior) <= MAX_CONFUSION_CLASSES:
         confusion = np.zeros((len(log_prior), len(log_prior)))
         np.add.at(confusion, labels, weight[:, None] * compute_probabilities(scores / temperature))
@@ -73,7 +76,8 @@ def record_held_out(model: Model, held_out: HeldOut) -> HeldOutRecord:
     outlier_scores = held_out.score_member(model.members[0], indices, "outlier_score").ravel()
     outlier_scores, quantiles = _rank_outlier_scores(outlier_scores, weight)
     log_odds = compute_log_odds(scores + log_prior[:, None])[labels, np.arange(len(labels))]
-    order, decision_log_prior = np.argsort(log_odds), model.discriminant.log_prior
+    order = np.argsort(log_odds)
+    decision_log_prior = model.discriminant.log_prior
     scored = held_out.select_rows(indices)._replace(weight=weight)
     return HeldOutRecord(
         labels=labels[order],
@@ -113,7 +117,8 @@ def pool_records(earlier: HeldOutRecord, later: HeldOutRecord, discount: float) 
 
     The ``earlier`` scores came from a model of fewer rows, so their weights get a ``discount``.
     """
-    records, factors = (earlier, later), np.array([discount, 1])
+    records = (earlier, later)
+    factors = np.array([discount, 1])
 
     def sort_together(field: str, weights: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         order = np.argsort(concatenate_field(field))

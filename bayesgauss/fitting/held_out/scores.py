@@ -65,7 +65,8 @@ class HeldOut:
     @cached_property
     def completed(self) -> HeldOut:
         """The same rows and folds, with medians for the missing numeric values."""
-        sample, X = self.sample, self.sample.rows.values
+        sample = self.sample
+        X = self.sample.rows.values
         if not self._has_missing_values.any():
             return self
         X = np.where(sample.schema.is_categorical, X, fill_with_medians(X))
@@ -119,8 +120,10 @@ class HeldOut:
 
         Maximum likelihood needs two: with one, the class would have a floor for a covariance.
         """
-        sample, class_count = self.sample, len(self.sample.class_weight)
-        labels, count = sample.rows.labels, sample.independent_count
+        sample = self.sample
+        class_count = len(self.sample.class_weight)
+        labels = sample.rows.labels
+        count = sample.independent_count
         remaining = np.bincount(labels, count)[labels] - 1
         if sample.rows.groups is not None:
             pairs = labels.astype(int) * FOLD_COUNT + sample.folds
@@ -179,7 +182,8 @@ class HeldOut:
 
         ``masked`` holds variants of the rows with further missing values; by default, the rows.
         """
-        rows, class_count = self.select_rows(indices), len(self.sample.class_weight)
+        rows = self.select_rows(indices)
+        class_count = len(self.sample.class_weight)
         masked = rows.values[None] if masked is None else masked
 
         def score_rows(fitted: Member, selected: Indices) -> np.ndarray:

@@ -95,13 +95,15 @@ def assign_rows(
     member: Member, rows: LabeledRows, source: np.ndarray, missing_count: Int[np.ndarray, "N"]
 ) -> Assignment:
     """Assign ``rows`` of Gaussian features, mapped from the table ``source``, by probability."""
-    class_count, dense = len(member.class_count), member.statistics.structure.dense
+    class_count = len(member.class_count)
+    dense = member.statistics.structure.dense
     starts = np.searchsorted(member.component_classes, np.arange(class_count + 1)).tolist()
     labels = np.where(rows.weights > 0, rows.labels, class_count + 1)
     order, bounds = sort_by_class(labels, class_count + 1)
     parts = [assign_whole_rows(order[:0], order[:0])]
     for label in np.flatnonzero(np.diff(bounds)).tolist():
-        indices, is_labeled = order[bounds[label] : bounds[label + 1]], label < class_count
+        indices = order[bounds[label] : bounds[label + 1]]
+        is_labeled = label < class_count
         first, stop = starts[label : label + 2] if is_labeled else (0, starts[-1])
         if stop - first == 1 and member.tail_df is None:
             parts.append(assign_whole_rows(indices, np.full(len(indices), first)))

@@ -55,8 +55,10 @@ def _choose_seeds(
     X: Float[np.ndarray, "n D"], weight: np.ndarray, count: int, rng: np.random.Generator
 ) -> Float[np.ndarray, "M D"]:
     """Greedy k-means++: take the best of three rows that are drawn by squared distance."""
-    norms, seeds = np.vecdot(X, X), []
-    distance, cumulative = np.full(len(X), np.inf), weight.cumsum()
+    norms = np.vecdot(X, X)
+    seeds = []
+    distance = np.full(len(X), np.inf)
+    cumulative = weight.cumsum()
     for uniform in rng.random((count, 3)):
         trials = cumulative[:-1].searchsorted(uniform * cumulative[-1])
         distances = np.minimum(norms[trials, None] - 2 * X[trials] @ X.T + norms, distance)
@@ -79,12 +81,14 @@ def _run_k_means(
     for _ in range(_ITERATION_COUNT):
         membership = (proximity.argmax(1) == np.arange(count)[:, None]) * weight
         proximity = compute_proximity(membership @ X / replace_zeros(membership.sum(1))[:, None])
-    clusters, is_kept = proximity.argmax(1), np.ones(count, bool)
+    clusters = proximity.argmax(1)
+    is_kept = np.ones(count, bool)
     while True:  # the smallest cluster joins its neighbors
         sizes = np.where(is_kept, np.bincount(clusters, minlength=count), np.inf)
         if sizes[smallest := sizes.argmin()] >= MIN_COMPONENT_ROWS:
             return (is_kept.cumsum() - 1)[clusters]
-        is_kept[smallest], proximity[:, smallest] = False, -np.inf
+        is_kept[smallest] = False
+        proximity[:, smallest] = -np.inf
         is_moved = clusters == smallest
         clusters[is_moved] = proximity[is_moved].argmax(1)
 
@@ -94,7 +98,9 @@ def cluster_classes(
 ) -> tuple[Assignment, Int[np.ndarray, "M"]]:
     """Assign standardized, labelled rows to components; also return each component's class."""
     order, starts = sort_by_class(np.where(rows.weights > 0, rows.labels, class_count), class_count)
-    order, components, sizes = order[: starts[-1]], [], list[int]()
+    order = order[: starts[-1]]
+    components = []
+    sizes = list[int]()
     for indices in np.split(order, starts[1:-1]):
         clusters = np.zeros(len(indices), int)
         if (count := int(count_components(len(indices), max_count))) > 1:

@@ -46,7 +46,8 @@ class ExpectationStep:
     def __init__(self, source: LabeledRows, features: FeatureMap | None, class_count: int) -> None:
         self.source = source._replace(weight=source.weights)
         self.rows = map_to_features(features, self.source)
-        self.features, self.class_count = features, class_count
+        self.features = features
+        self.class_count = class_count
         values = self.rows.values
         self.missing_count = count_missing_values(Table(values, Schema(values.shape[1])))
         self.has_missing = bool(self.missing_count[self.rows.weights > 0].any())
@@ -81,12 +82,14 @@ class ExpectationStep:
         Missing values are filled in from ``gaussians``, or else from ``member``.
         """
         indices, components, responsibility, tail_weight = assignment
-        weight, classes = self.rows.weights[indices] * responsibility, member.component_classes
+        weight = self.rows.weights[indices] * responsibility
+        classes = member.component_classes
         rows = LabeledRows(self.rows.values, components, weight * tail_weight)
         if self.has_missing:
             statistics = self._impute(member, rows, indices, gaussians or _get_gaussians(member))
         else:
-            covariance_type, factor = member.statistics.covariance_type, member.statistics.factor
+            covariance_type = member.statistics.covariance_type
+            factor = member.statistics.factor
             statistics = accumulate_statistics(
                 rows, len(classes), covariance_type, indices, allow_low_rank=factor is not None
             )
@@ -116,7 +119,8 @@ class ExpectationStep:
         gaussians: _Gaussians,
     ) -> ClassStatistics:
         """Return the expected statistics of ``rows.values[indices]``, by component."""
-        classes, covariance_type = member.component_classes, member.statistics.covariance_type
+        classes = member.component_classes
+        covariance_type = member.statistics.covariance_type
         dense = member.statistics.structure.dense
         mean, whitener = gaussians
         precision = whitener.mT @ whitener if dense else np.square(whitener)
@@ -155,7 +159,8 @@ def run_em(
     """Iterate until means and covariances stop moving. Also return their last change."""
     change = 0.0
     for _ in track_progress(range(max_iterations if member.latent else 0), "EM"):
-        before, member = member, step.iterate(member)
+        before = member
+        member = step.iterate(member)
         if not (change := _compute_change(before.statistics, member.statistics)) > tolerance:
             break
     return member, change
@@ -171,7 +176,8 @@ def _compute_change(before: ClassStatistics, after: ClassStatistics) -> float:
     if before.scatter.shape != after.scatter.shape or len(before.count) != len(after.count):
         return np.inf
     covariance = _compute_covariances(after)
-    variance, span = get_diagonal(covariance), after.maximum - after.minimum
+    variance = get_diagonal(covariance)
+    span = after.maximum - after.minimum
     variance = variance + np.median(variance, axis=0) + 1e-24 * np.square(span)
     deviation = np.where(after.active, np.sqrt(variance), np.inf)
     unit = deviation[:, :, None] * deviation[:, None] if covariance.ndim == 3 else deviation**2

@@ -31,7 +31,8 @@ def _summarize_feature(
     """Return one feature's part of ``ObservedMoments``."""
     is_observed = ~np.isnan(values) & (rows.weights > 0)
     values = values[is_observed]
-    labels, weight = rows.labels[is_observed], rows.weights[is_observed]
+    labels = rows.labels[is_observed]
+    weight = rows.weights[is_observed]
     if not len(values):
         return np.zeros(class_count), np.zeros(class_count), 0.0, 0.0, np.inf, -np.inf
     residual = values.astype(float) - values[0]  # so that a constant stays exact
@@ -62,7 +63,8 @@ def describe_unobserved(
     if not is_unobserved.any():
         return statistics
     structure = statistics.structure
-    mean, scatter = statistics.mean.copy(), statistics.scatter.copy()
+    mean = statistics.mean.copy()
+    scatter = statistics.scatter.copy()
     statistics = dataclasses.replace(statistics, mean=mean, scatter=scatter)
     for index in np.flatnonzero(is_unobserved.any(1) & (statistics.count > 0)).tolist():
         columns = np.flatnonzero(is_unobserved[index])
@@ -91,7 +93,8 @@ def _regress_mean(
     mean = np.average(statistics.mean, 0, count)
     total = statistics.scatter + statistics.structure.compute_outer(count, statistics.mean - mean)
     unit = np.sqrt(replace_zeros(get_diagonal(total)[0]))
-    correlation, known = total[0] / unit / unit[:, None], ~is_unobserved & statistics.active
+    correlation = total[0] / unit / unit[:, None]
+    known = ~is_unobserved & statistics.active
     standardized = (statistics.mean[index] - mean) / unit
     solution = np.linalg.lstsq(correlation[known][:, known], standardized[known], 1e-8)[0]
     return (mean + unit * (correlation[:, known] @ solution))[is_unobserved]

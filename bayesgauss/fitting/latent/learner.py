@@ -26,7 +26,8 @@ class Learner:
     """Fits members to one sample. A ``template`` gives only their settings."""
 
     def __init__(self, sample: TrainingSample) -> None:
-        self.sample, self.class_count = sample, len(sample.class_weight)
+        self.sample = sample
+        self.class_count = len(sample.class_weight)
         self._steps: dict[tuple[bool, bool], ExpectationStep] = {}
         self._partitions: dict[tuple[Recipe, Metric], tuple[Assignment, np.ndarray]] = {}
 
@@ -51,7 +52,8 @@ class Learner:
 
     def partition(self, template: Member, metric: Metric) -> tuple[Assignment, np.ndarray]:
         """Give each labelled row to one component of its class; also return their classes."""
-        recipe, class_count = template.recipe, self.class_count
+        recipe = template.recipe
+        class_count = self.class_count
         rows = self.get_step(recipe).rows
         if recipe.component_count == 1:
             return assign_by_label(rows, class_count), np.arange(class_count)
@@ -88,7 +90,8 @@ class Learner:
 
     def _compute_log_likelihood(self, member: Member) -> float:
         indices, weight = self.sample.select_scored_rows(_COMPARED_ROW_COUNT)
-        X, total = fill_with_medians(self.sample.rows.values[indices]), 0.0
+        X = fill_with_medians(self.sample.rows.values[indices])
+        total = 0.0
         for block in split_rows(len(X), member.statistics.mean.size):
             scores = compute_log_densities(member.scorer, X[block], Precautions(True))
             labels = self.sample.rows.labels[indices[block]]
@@ -96,9 +99,11 @@ class Learner:
         return round(total, 6)  # so that equal starts tie alike in any units
 
     def fit_member(self, template: Member) -> Member:
-        recipe, step = template.recipe, self.get_step(template.recipe)
+        recipe = template.recipe
+        step = self.get_step(template.recipe)
         members = [self.start_member(template, metric)[0] for metric in recipe.metrics]
-        member, remaining_count = members[0], recipe.max_iterations
+        member = members[0]
+        remaining_count = recipe.max_iterations
         if len(members) > 1:
             count = min(_START_ITERATIONS, remaining_count)
             members = [run_em(each, step, count)[0] for each in members]

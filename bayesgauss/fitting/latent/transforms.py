@@ -23,9 +23,12 @@ def _search_transforms(
     X: Float[np.ndarray, "N D"], weight: Float[np.ndarray, "N D"], labels: np.ndarray
 ) -> tuple[Float[np.ndarray, "D"], Float[np.ndarray, "D"]]:
     """Return each feature's best center and scale, or zeros for the identity."""
-    median, membership = compute_medians(X), (labels == np.unique(labels)[:, None]).astype(float)
-    X, weight = np.where(np.isnan(X), median, X), weight * ~np.isnan(X)
-    class_weight, total = membership @ weight, weight.sum(0)
+    median = compute_medians(X)
+    membership = (labels == np.unique(labels)[:, None]).astype(float)
+    weight = weight * ~np.isnan(X)
+    X = np.where(np.isnan(X), median, X)
+    class_weight = membership @ weight
+    total = weight.sum(0)
 
     def compute_log_likelihood(values: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "D"]:
         mean = membership @ (weight * values) / replace_zeros(class_weight)
@@ -56,8 +59,10 @@ def choose_transform(sample: TrainingSample) -> FeatureMap | None:
     Returns None if every feature is best left as it is.
     """
     indices, weight = sample.select_scored_rows(_MAX_ROW_COUNT)
-    X, schema = sample.rows.values[indices], sample.schema
-    low, high = np.fmin.reduce(X), np.fmax.reduce(X)
+    X = sample.rows.values[indices]
+    schema = sample.schema
+    low = np.fmin.reduce(X)
+    high = np.fmax.reduce(X)
     has_shape = ((low < X) & (high > X)).any(0)  # a binary feature has none to repair
     has_shape &= find_varying_features(low, high) & ~schema.is_categorical
     center, scale = np.zeros((2, schema.feature_count))

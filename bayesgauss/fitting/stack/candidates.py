@@ -53,7 +53,8 @@ class CandidateFitter:
     """Tunes candidates on the sample of a conjugate fit, and scores them all on the same rows."""
 
     def __init__(self, base: Member, sample: TrainingSample, seed: int) -> None:
-        self.base, self.rng = base, np.random.default_rng(seed)
+        self.base = base
+        self.rng = np.random.default_rng(seed)
         self.held_out = HeldOut(sample)
         self.class_sizes = sample.class_sizes
         score_count = min(2**15, _SCORED_ROW_COUNT * len(self.class_sizes))
@@ -107,7 +108,8 @@ class CandidateFitter:
         return entry_count > _MAX_COVARIANCE_ENTRIES or cost > _MAX_COST
 
     def _create_template(self, settings: CandidateSettings, prior: Any) -> Member:
-        base, has_tail = self.base, settings.tail_df is not None
+        base = self.base
+        has_tail = settings.tail_df is not None
         recipe = Recipe(
             settings.component_count,
             settings.transform,

@@ -71,7 +71,8 @@ def fit_stack(
     with limit_blas_threads(table.schema.feature_count < MIN_THREADED_BLAS_FEATURES):
         fitter = CandidateFitter(result.best_member, result.sample, seed)
         candidates = sorted(fitter.fit_candidates(), key=_rank_candidate)
-        weights, min_ratio = np.ones(1), None  # with no row to hold out, the conjugate model stays
+        weights = np.ones(1)
+        min_ratio = None  # with no row to hold out, the conjugate model stays
         if len(fitter.rows.indices):
             scores = np.stack([each.scores for each in candidates])
             weights = _drop_small_weights(fit_weights(scores, fitter.rows))

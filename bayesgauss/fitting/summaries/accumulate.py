@@ -71,7 +71,8 @@ def _count_levels(
 ) -> Float[Array, "K L"]:
     width = int(features.sizes.sum()) + 1
     index = find_levels(features, X) + width * labels[:, None].astype(int)
-    weight, size = weight.repeat(index.shape[1]), (class_count + 1) * width
+    weight = weight.repeat(index.shape[1])
+    size = (class_count + 1) * width
     total = get_backend(X).sum_by_index(index.ravel(), weight, size)
     return total.reshape(-1, width)[:class_count, :-1]
 
@@ -82,7 +83,8 @@ def count_levels(
     """Return the weight of each categorical level in each class."""
     if features is None or not any(features.level_counts):
         return None
-    total, weights = np.zeros((class_count, features.sizes.sum())), rows.weights
+    total = np.zeros((class_count, features.sizes.sum()))
+    weights = rows.weights
     for block, X in split_table(rows.values, len(features.level_counts)):
         total += _count_levels(
             X, rows.labels[block], weights[block], features, class_count=class_count
@@ -120,7 +122,8 @@ def accumulate_statistics(
 
     Given ``indices``, the labels and weights belong to ``rows.values[indices]``.
     """
-    X, feature_count = rows.values, rows.values.shape[1]
+    X = rows.values
+    feature_count = rows.values.shape[1]
     is_low_rank = allow_low_rank and covariance_type == "full"
     if is_low_rank:
         rank = np.bincount(rows.labels, minlength=class_count)[:class_count].max(initial=1)
@@ -133,13 +136,15 @@ def accumulate_statistics(
 
     def accumulate_part(start: int) -> ClassStatistics:
         part = slice(start, start + part_rows)
-        labels, weight = rows.labels[part], None if rows.weight is None else rows.weight[part]
+        labels = rows.labels[part]
+        weight = None if rows.weight is None else rows.weight[part]
         if weight is not None:
             labels = np.where(weight > 0, labels, class_count)
         order, starts = classes = sort_by_class(labels, class_count)
         if not starts[-1]:
             return create_empty_statistics(class_count, feature_count, covariance_type, is_low_rank)
-        order, count = order[: starts[-1]], classes.sizes.astype(float)
+        order = order[: starts[-1]]
+        count = classes.sizes.astype(float)
         if weight is not None:
             count = np.bincount(labels, weight, class_count + 1)[:-1].astype(float)
             weight = weight[order]
@@ -160,7 +165,8 @@ def accumulate_statistics(
 
 def _choose_block_rows(X: Array, class_sizes: Int[np.ndarray, "K"], imputer: Imputer | None) -> int:
     """Return the size of padded blocks, or 0 to go class by class."""
-    class_count, feature_count = len(class_sizes), X.shape[1]
+    class_count = len(class_sizes)
+    feature_count = X.shape[1]
     if is_jax_array(X):
         return round_up_to_power_of_two(min(max(4096, feature_count), class_sizes.mean() / 2))
     if imputer is None:
@@ -208,7 +214,8 @@ def _find_origin(
     X: Float[Array, "N D"], rows: _SortedRows, imputer: Imputer | None
 ) -> Float[Array, "K D"]:
     """Return the median of three rows of each class: near its mean, and exact if it is constant."""
-    xp, starts = get_backend(X), rows.starts[:, None]
+    xp = get_backend(X)
+    starts = rows.starts[:, None]
     position = starts[:-1] + (starts[1:] - starts[:-1]) * np.array([1, 3, 5]) // 6
     a, b, c = X[rows.order[xp.minimum(position.T, len(rows.order) - 1)]].astype("float64")
     median = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
@@ -218,8 +225,10 @@ def _find_origin(
 def _center_moments(
     count: Array, origin: Array, moments: _Moments, covariance_type: str
 ) -> ClassStatistics:
-    xp, structure = get_backend(moments.total), STRUCTURES[covariance_type]
-    difference, scatter = moments.total / replace_zeros(count)[:, None], moments.scatter
+    xp = get_backend(moments.total)
+    structure = STRUCTURES[covariance_type]
+    difference = moments.total / replace_zeros(count)[:, None]
+    scatter = moments.scatter
     scatter -= structure.compute_outer(xp.ones_like(count), difference * xp.sqrt(count)[:, None])
     mean = xp.where(count[:, None] > 0, origin + difference, 0)
     return ClassStatistics(count, mean, scatter, moments.minimum, moments.maximum, covariance_type)
@@ -234,7 +243,8 @@ def _sum_residuals(
     imputer: Imputer | None,
 ) -> _Moments:
     """Sum each block of ``values``, which is overwritten. Shared scatter is summed over blocks."""
-    xp, shape = get_backend(values), values.shape
+    xp = get_backend(values)
+    shape = values.shape
     extremes = xp.find_extremes(values.reshape(-1, shape[2]))
     values = values.astype("float64", copy=False)
     covariance_count = 1 if structure.shared else len(values)
@@ -270,8 +280,10 @@ def _sum_by_class(
         weight = None if rows.weight is None else rows.weight[None, block]
         return _sum_residuals(values[None], weight, np.array([index]), origin, structure, imputer)
 
-    total, scatter = np.zeros(shape), np.zeros(structure.get_stack_shape(*shape))
-    minimum, maximum = np.full(feature_count, np.inf), np.full(feature_count, -np.inf)
+    total = np.zeros(shape)
+    scatter = np.zeros(structure.get_stack_shape(*shape))
+    minimum = np.full(feature_count, np.inf)
+    maximum = np.full(feature_count, -np.inf)
     step = max(8, _MAX_HELD_ENTRIES // max(1, scatter[:1].size))
     for first in range(0, class_count, step):
         starts = rows.starts[first : first + step + 1]
@@ -309,9 +321,11 @@ def _gather_blocks(
     X: Float[Array, "N D"], rows: _SortedRows, starts: Array, stops: Array, block_rows: int
 ) -> tuple[Float[Array, "B n D"], Float[Array, "B n"]]:
     """Return blocks of sorted rows, and their weights. Padding repeats a row, with weight zero."""
-    xp, stops = get_backend(X), stops[:, None]
+    xp = get_backend(X)
+    stops = stops[:, None]
     position = starts[:, None] + xp.arange(block_rows)
-    is_used, position = position < stops, xp.minimum(position, xp.maximum(stops - 1, 0))
+    is_used = position < stops
+    position = xp.minimum(position, xp.maximum(stops - 1, 0))
     weight = is_used * (1.0 if rows.weight is None else rows.weight[position])
     return X[rows.order[position]].astype("float64", copy=False), weight
 
@@ -326,7 +340,8 @@ def _summarize_blocks(
     covariance_type: str,
     block_rows: int,
 ) -> ClassStatistics:
-    xp, structure = get_backend(X), STRUCTURES[covariance_type]
+    xp = get_backend(X)
+    structure = STRUCTURES[covariance_type]
     values, weight = _gather_blocks(X, rows, block_starts, rows.starts[block_class + 1], block_rows)
     origin = _find_origin(X, rows, imputer)
     total, scatter, *extremes = _sum_residuals(

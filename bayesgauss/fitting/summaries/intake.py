@@ -75,7 +75,8 @@ def summarize_table(
         rows = omit_incomplete_rows(rows, schema)
     else:
         masked = mask_isolated_values(Table(copy_to_host(rows.values), schema))
-        rows, latent = rows._replace(values=masked.values), latent | {"missing"}
+        rows = rows._replace(values=masked.values)
+        latent = latent | {"missing"}
     return summarize_rows(settings, classes, schema, rows, is_batch=False), rows, latent
 
 
@@ -121,7 +122,9 @@ def _screen_beside(
     settings: Settings, summary: Summary, other: Summary, rows: LabeledRows | None
 ) -> Batch:
     """Screen a part again beside another, given its ``rows`` or a sample that holds all of them."""
-    statistics, reservoir, beside = summary.statistics, summary.reservoir, other.statistics
+    statistics = summary.statistics
+    reservoir = summary.reservoir
+    beside = other.statistics
     row_count = MIN_DISTINCT_COUNT if other.row_count is None else other.row_count
     other_rows = OtherRows(
         beside.minimum, beside.maximum, beside.count, row_count, other.schema.isolated

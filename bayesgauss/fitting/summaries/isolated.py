@@ -67,7 +67,9 @@ def _find_inner_range(
         stop = len(distinct) - high_count
         if stop - start < 2:
             continue
-        low, high, inner = distinct[start], distinct[stop - 1], counts[start:stop]
+        low = distinct[start]
+        high = distinct[stop - 1]
+        inner = counts[start:stop]
         separation = np.abs(np.r_[distinct[:start] - low, distinct[stop:] - high]).min()
         is_rare = MIN_DISTINCT_COUNT * (counts.sum() - inner.sum()) <= inner.sum() - inner.max()
         is_separated = separation > MIN_SEPARATION_RATIO * (high - low)

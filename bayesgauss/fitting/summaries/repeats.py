@@ -53,7 +53,8 @@ class Duplicates(NamedTuple):
 
 
 def find_duplicates(keys: UInt64[np.ndarray, "N"], weight: np.ndarray | None) -> Duplicates:
-    order, is_first = np.argsort(keys), np.ones(len(keys), bool)
+    order = np.argsort(keys)
+    is_first = np.ones(len(keys), bool)
     is_first[1:] = np.diff(keys[order]) != 0
     inverse = np.empty(len(keys), np.intp)
     inverse[order] = is_first.cumsum() - 1
@@ -75,7 +76,8 @@ def _find_chance_repeats(
     of a match. That is taken given the earlier column that makes it largest, so a column that
     another determines changes nothing.
     """
-    row_count, repeat_count = len(X), np.maximum(weight - 1, 0).sum()
+    row_count = len(X)
+    repeat_count = np.maximum(weight - 1, 0).sum()
     # A single repeat among many rows is hardly evidence that rows get copied; further ones are.
     threshold = _MIN_CHANCE_RATIO * np.clip((repeat_count - 1) / row_count, 1 / row_count**2, 1)
     level_counts = 1 + (np.diff(np.sort(np.nan_to_num(X), axis=0), axis=0) != 0).sum(0)

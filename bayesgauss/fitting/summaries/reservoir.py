@@ -48,7 +48,8 @@ class _Part:
 
 def _compact_part(rows: LabeledRows, priority: np.ndarray, limit: int) -> _Part:
     """Merge the rows of equal priority, and copy those of the lowest."""
-    first, weight = np.empty(0, int), np.empty(0)
+    first = np.empty(0, int)
+    weight = np.empty(0)
     # By class, the priority past which a row cannot be kept. So most rows are not sorted.
     cutoff = np.full(int(rows.labels.max(initial=0)) + 1, np.iinfo(np.uint64).max, np.uint64)
     for block in split_rows(len(priority), 8):
@@ -58,21 +59,25 @@ def _compact_part(rows: LabeledRows, priority: np.ndarray, limit: int) -> _Part:
             weight, np.ones(len(added)) if rows.weight is None else rows.weight[added]
         )
         first, _, weight = find_duplicates(priority[indices], weight)
-        first, weight = indices[first[weight > 0]], weight[weight > 0]
+        first = indices[first[weight > 0]]
+        weight = weight[weight > 0]
         if len(first) > limit:
             is_kept = _select_lowest(rows.labels[first], limit)
             np.minimum.at(cutoff, rows.labels[first[~is_kept]], priority[first[~is_kept]])
-            first, weight = first[is_kept], weight[is_kept]
+            first = first[is_kept]
+            weight = weight[is_kept]
     return _Part(select_rows(rows, first)._replace(weight=weight), priority[first])
 
 
 def _draw_indices(labels: Int[np.ndarray, "N"], limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Draw about ``limit`` rows, with more of rare classes; also return each one's probability."""
-    row_count, stride = len(labels), 1 + len(labels) // 2**16
+    row_count = len(labels)
+    stride = 1 + len(labels) // 2**16
     if row_count <= limit:
         return np.arange(row_count), np.ones(row_count)
     sizes = np.bincount(labels[::stride], minlength=int(labels.max()) + 1) * stride
-    is_rare, rng = 8 * len(sizes) * sizes < row_count, np.random.default_rng(0)
+    is_rare = 8 * len(sizes) * sizes < row_count
+    rng = np.random.default_rng(0)
     rate = np.full(len(sizes), limit / row_count)
     indices = rng.choice(row_count, limit, replace=False, shuffle=False)
     if is_rare.any():
@@ -111,7 +116,8 @@ class Reservoir:
         return cls((_Part(select_rows(rows, indices), None, rate),), limit, covered_weight)
 
     def merge(self, other: Reservoir) -> Reservoir:
-        limit, parts = max(self.limit, other.limit), self.parts + other.parts
+        limit = max(self.limit, other.limit)
+        parts = self.parts + other.parts
         merged = Reservoir(parts, limit, self.covered_weight + other.covered_weight)
         if len(parts) > 256 or sum(len(part.rows.labels) for part in parts) > 3 * limit:
             return dataclasses.replace(merged, parts=(merged._compact(),))
@@ -122,7 +128,8 @@ class Reservoir:
         return dataclasses.replace(self, parts=parts)
 
     def _compact(self) -> _Part:
-        parts, groups = [part.rows for part in self.parts], None
+        parts = [part.rows for part in self.parts]
+        groups = None
         if any(rows.groups is not None for rows in parts):  # a row without a group is its own
             groups = np.concatenate(
                 [hash_rows(rows) if rows.groups is None else rows.groups for rows in parts]

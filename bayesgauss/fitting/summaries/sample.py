@@ -59,7 +59,8 @@ class TrainingSample:
 
         Chance repeats go to consecutive folds. An unlabelled row is in none, unless its group is.
         """
-        rows, class_count = self.rows, len(self.class_weight)
+        rows = self.rows
+        class_count = len(self.class_weight)
         rounds, remainder = np.divmod(self.independent_count, FOLD_COUNT)
         count = rounds + np.clip(remainder - (fold - self.folds) % FOLD_COUNT, 0, 1)
         if rows.groups is None:
@@ -80,9 +81,11 @@ class TrainingSample:
         The weights sum to about the number of independent rows. Each class has its proportion of
         them, or more if it is rare: half of an equal fraction, as far as it has the rows.
         """
-        rows, class_count = self.rows, len(self.class_weight)
+        rows = self.rows
+        class_count = len(self.class_weight)
         indices = np.flatnonzero((rows.labels < class_count) & (rows.weights > 0) & is_eligible)
-        labels, weight = rows.labels[indices], rows.weights[indices]
+        labels = rows.labels[indices]
+        weight = rows.weights[indices]
         if not len(indices):
             return indices, weight
         labeled_weight = np.bincount(labels, weight, class_count)
@@ -110,7 +113,8 @@ class TrainingSample:
 
 def _compute_sort_key(rows: LabeledRows) -> UInt64[np.ndarray, "N"]:
     """Encode each row's label, then its distance from the class mean in units of the ranges."""
-    X, labels = fill_with_medians(rows.values), rows.labels
+    X = fill_with_medians(rows.values)
+    labels = rows.labels
     statistics = accumulate_statistics(
         LabeledRows(X, labels), int(labels.max(initial=0)) + 1, "diag"
     )
@@ -137,8 +141,10 @@ def compute_design_effect(values: Float[np.ndarray, "N D"], rows: LabeledRows) -
     """Return how many times groups raise the variance of a class mean, on average over columns."""
     if rows.groups is None or not len(values):
         return 1.0
-    weight, groups = rows.weights, np.unique(rows.groups, return_inverse=True)[1]
-    class_weight, ratios = replace_zeros(np.bincount(rows.labels, weight)), []
+    weight = rows.weights
+    groups = np.unique(rows.groups, return_inverse=True)[1]
+    class_weight = replace_zeros(np.bincount(rows.labels, weight))
+    ratios = []
     for column in np.ascontiguousarray(values.T):
         column = column - column[0]
         residual = column - (np.bincount(rows.labels, weight * column) / class_weight)[rows.labels]

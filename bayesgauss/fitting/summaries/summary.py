@@ -97,7 +97,8 @@ class Summary:
         """Restate the summary for more classes and more levels."""
         if len(classes) == len(self.classes) and schema.levels == self.schema.levels:
             return dataclasses.replace(self, schema=schema)
-        indices, codes = np.searchsorted(classes, self.classes), _map_levels(self.schema, schema)
+        indices = np.searchsorted(classes, self.classes)
+        codes = _map_levels(self.schema, schema)
         statistics = _reindex_statistics(self.statistics, indices, len(classes))
         level_count = self.level_count
         if level_count is not None and (features := schema.features) is not None:
@@ -129,7 +130,8 @@ class Summary:
                     "one part, so the parts cannot be added up. Call fit on all rows together."
                 )
         classes = merge_classes(self.classes, other.classes)
-        a, b = self.reindex(classes, schema), other.reindex(classes, schema)
+        a = self.reindex(classes, schema)
+        b = other.reindex(classes, schema)
         statistics = merge_any_statistics(a.statistics, b.statistics)
         # A value that is isolated in one part is signal if the other has kept it.
         isolated = {

@@ -19,7 +19,8 @@ def has_all_rows(summary: Summary, rows: LabeledRows) -> bool:
 
 def _find_contradiction(summary: Summary, latent: frozenset[str], rows: LabeledRows) -> str | None:
     """Compare sums over the rows with the fit's: none may be larger, and over all rows smaller."""
-    fitted, class_count = summary.statistics, len(summary.classes)
+    fitted = summary.statistics
+    class_count = len(summary.classes)
     count = np.bincount(rows.labels, rows.weights, class_count)[:class_count]
     if (count > fitted.count * (1 + _TOLERANCE)).any():
         return "a class has more rows or weight than it was fitted with"
@@ -39,7 +40,8 @@ def _find_contradiction(summary: Summary, latent: frozenset[str], rows: LabeledR
     if ((given.minimum < fitted.minimum) | (given.maximum > fitted.maximum))[is_observed].any():
         return "some values lie outside the training range"
     shift = count[:, None] * np.square(given.mean - fitted.mean)
-    pool_classes, scatter = fitted.structure.pool_classes, get_diagonal(fitted.scatter)
+    pool_classes = fitted.structure.pool_classes
+    scatter = get_diagonal(fitted.scatter)
     span = fitted.maximum - fitted.minimum
     rounding = fitted.count[:, None] * np.square(
         _TOLERANCE * (span + _TOLERANCE * np.abs(fitted.mean))

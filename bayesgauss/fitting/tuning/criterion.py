@@ -58,11 +58,13 @@ def score_held_out_rows(
     proportions, and the fraction of its own covariance's weight that the row takes with it.
     ``offset`` adds class priors and categorical factors.
     """
-    xp, posterior = get_backend(X), downdate.posterior
+    xp = get_backend(X)
+    posterior = downdate.posterior
     scores = compute_held_out_log_densities(Precautions(), downdate, X, removal).T
     scores = scores + offset.T[:, None]
     true_class = (labels, slice(None), xp.arange(X.shape[0]))
-    true_score, others = scores[true_class], xp.set_at(scores, true_class, -xp.inf)
+    true_score = scores[true_class]
+    others = xp.set_at(scores, true_class, -xp.inf)
     largest = others.max(0)
     odds = xp.exp(others - xp.where(largest > -xp.inf, largest, 0))
     total = odds.sum(0)
@@ -81,7 +83,8 @@ def compute_criterion(
     NLL is the mean negative log-likelihood −log p(x, y); ``benchmark`` is one that other settings
     reach.
     """
-    xp, fraction = get_backend(scores), weight / weight.sum()
+    xp = get_backend(scores)
+    fraction = weight / weight.sum()
     true_score, other_classes, concentration, removed_fraction = scores.swapaxes(0, 1)
     min_score = -1e300 if weight.dtype == "float64" else -1e30
     true_score = xp.where(xp.isfinite(true_score), true_score, min_score)
@@ -104,7 +107,8 @@ class StrengthGrid:
     """The strengths to try for classes of these weights, given that of one independent row."""
 
     def __init__(self, class_weight: Array, row_weight: Array, count: int = STRENGTH_COUNT) -> None:
-        xp, total = get_backend(class_weight), class_weight.sum()
+        xp = get_backend(class_weight)
+        total = class_weight.sum()
         self.class_size = total / (class_weight > 0).sum() / row_weight
         self.unit_weight = xp.maximum(row_weight, 1)
         ratio = xp.maximum(_MAX_STRENGTH_PER_ROW * total / self.unit_weight, 1) / 0.1
@@ -116,7 +120,8 @@ class StrengthGrid:
         self, losses: Float[Array, "L"], setting: Array, row_count: Array
     ) -> Float[Array, "F"]:
         """Penalise distance from the default prior, and interpolate onto a finer grid."""
-        xp, (diagonal_share, by_range) = get_backend(losses), setting
+        xp = get_backend(losses)
+        diagonal_share, by_range = setting
         log_ratio = xp.log10(self.strengths / self.unit_weight / _DEFAULT_STRENGTH)
         distance = xp.square(log_ratio) + 1 - diagonal_share + 1 - by_range
         penalty = 30 * xp.square(xp.maximum(_MAX_FEW_ROWS / self.class_size - 1, 0)) * distance

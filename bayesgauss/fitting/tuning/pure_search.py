@@ -72,7 +72,8 @@ def automatic_prior(
     """
     statistics = jax.tree.map(jnp.asarray, statistics)
     count = statistics.count
-    rows, labels = jnp.asarray(X, count.dtype), jnp.asarray(y).astype(jnp.int32)
+    rows = jnp.asarray(X, count.dtype)
+    labels = jnp.asarray(y).astype(jnp.int32)
     weight = jnp.ones(labels.shape) if sample_weight is None else sample_weight
     weight = jnp.asarray(weight, count.dtype)
     if not rows.shape == (*labels.shape, statistics.mean.shape[1]) or weight.shape != labels.shape:
@@ -89,9 +90,12 @@ def automatic_prior(
         *arguments,
         vmap_method="sequential",
     )[scored]
-    rows, labels, weight = rows[scored], labels[scored], weight[scored]
+    rows = rows[scored]
+    labels = labels[scored]
+    weight = weight[scored]
     grid = StrengthGrid(count, jnp.nanmedian(jnp.where(weight > 0, removed, jnp.nan)))
-    strengths, unit_weight = grid.strengths, grid.unit_weight
+    strengths = grid.strengths
+    unit_weight = grid.unit_weight
     weight = weight * weight.sum() / (weight * removed).sum()
     is_true_class = labels[:, None] == jnp.arange(len(count))
     remaining = jnp.maximum(count - is_true_class * removed[:, None], 0)

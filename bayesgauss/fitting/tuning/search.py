@@ -85,7 +85,8 @@ def _project_on_span(
     fit: _Fit, target: PriorTarget
 ) -> tuple[np.ndarray, ClassStatistics, PriorTarget, tuple[float, float]]:
     """Restate wide rows in an orthonormal basis of their span, scaled so that D is I."""
-    rows, active = fit.step.rows, fit.member.statistics.active
+    rows = fit.step.rows
+    active = fit.member.statistics.active
     standardized = (rows.values - target.mean) / np.sqrt(target.variance)
     values = np.ascontiguousarray(np.linalg.qr(standardized[:, active].T, mode="r").T)
     step = ExpectationStep(rows._replace(values=values), None, fit.step.class_count)
@@ -112,8 +113,10 @@ class PriorSearch:
         row_limit: int = SEARCH_ROW_COUNT,
         strength_count: int = STRENGTH_COUNT,
     ) -> None:
-        self.held_out, self.sample = held_out.completed, held_out.completed.sample
-        self.history, self.row_limit = history, row_limit
+        self.held_out = held_out.completed
+        self.sample = held_out.completed.sample
+        self.history = history
+        self.row_limit = row_limit
         self.structure = member.statistics.structure
         self.fits: dict[int | None, _Fit] = {}
         labeled = member.copy_with(latent=member.latent - {"missing", "label"})
@@ -128,11 +131,14 @@ class PriorSearch:
         self.is_wide = self.structure.dense and len(self.sample.removed) < self.dimension
         # The wide form refits on the sample, which in a resumed stream lacks the earlier rows.
         self.is_wide &= self.sample.has_all_rows
-        self.benchmark, self.losses = np.inf, dict[Setting, np.ndarray]()
+        self.benchmark = np.inf
+        self.losses = dict[Setting, np.ndarray]()
         self._folds: dict[tuple[int, int], list[_Fold]] = {}
 
     def _create_folds(self, by_range: int, row_limit: int) -> list[_Fold]:
-        sample, held_out, by_fold = self.sample, self.held_out, None not in self.fits
+        sample = self.sample
+        held_out = self.held_out
+        by_fold = None not in self.fits
         component_count, feature_count = next(iter(self.fits.values())).member.statistics.mean.shape
         cost = component_count * max(
             1, feature_count / (8 if self.structure.form == "diagonal" else 64)
@@ -148,8 +154,11 @@ class PriorSearch:
             is_scored = sample.folds[all_indices] == fold if by_fold else ...
             if not len(indices := all_indices[is_scored]):
                 continue
-            member, values, null_space = fit.member, fit.step.rows.values, (0.0, 0.0)
-            rows, count = held_out.select_rows(indices), held_out.count_remaining(indices, by_fold)
+            member = fit.member
+            values = fit.step.rows.values
+            null_space = (0.0, 0.0)
+            rows = held_out.select_rows(indices)
+            count = held_out.count_remaining(indices, by_fold)
             removal = None if by_fold else Removal(rows.labels, rows.weights)
             offset = np.log1p(count) + np.log(np.where(boost > 0, boost, 1))
             offset += compute_level_terms(
@@ -165,20 +174,23 @@ class PriorSearch:
         return folds
 
     def _score_fold(self, fold: _Fold, diagonal_share: float) -> np.ndarray:
-        member, strength_count = fold.member, len(self.grid.strengths)
+        member = fold.member
+        strength_count = len(self.grid.strengths)
         arguments = self.grid.strengths, diagonal_share, self.grid.unit_weight, fold.null_space
         downdate = dataclasses.replace(
             prepare_strengths(member.statistics, fold.target, *arguments),
             tail_df=member.tail_df,
             component_class=member.component_class,
         )
-        component_count, rank = len(downdate.location), downdate.precision.shape[2]
+        component_count = len(downdate.location)
+        rank = downdate.precision.shape[2]
         is_diagonal = self.structure.form == "diagonal"
         size = rank * strength_count if is_diagonal else max(rank, strength_count)
         max_rows = 1 + 2**19 // (component_count * strength_count)  # a dozen such arrays live
         cost = RowCost(component_count * size, min(rank, max_rows))
         extras = fold.rows.labels, fold.removal, fold.offset
-        kernel, operand = Kernel(score_held_out_rows), Operand(downdate)
+        kernel = Kernel(score_held_out_rows)
+        operand = Operand(downdate)
         return map_rows(kernel, operand, fold.rows.values, *extras, cost=cost)[0]
 
     def _evaluate(self, setting: Setting, row_limit: int) -> tuple[np.ndarray, float]:
@@ -222,7 +234,8 @@ class PriorSearch:
 
     def choose_strength(self, setting: Setting, more_rows: bool = False) -> Shrinkage:
         self.get_loss(setting)
-        losses, row_count = self.losses[setting], self.row_count
+        losses = self.losses[setting]
+        row_count = self.row_count
         if more_rows and row_count > self.row_limit / 2:
             losses, row_count = self._evaluate(setting, 4 * self.row_limit)
         curve = self.grid.refine_losses(losses, setting, self.row_count)
@@ -230,7 +243,8 @@ class PriorSearch:
         return Shrinkage(*map(float, (strength, *setting, self.grid.unit_weight)))
 
     def choose_setting(self) -> Setting:
-        settings, diagonal_share = [(1.0, 0)], 0.1
+        settings = [(1.0, 0)]
+        diagonal_share = 0.1
         self.get_loss(settings[0])
         for by_range in get_targets(self.structure):
             diagonal_share = self._descend(diagonal_share, by_range)
