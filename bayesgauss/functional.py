@@ -36,7 +36,7 @@ from bayesgauss.core.discriminant import (
 from bayesgauss.core.features import find_levels
 from bayesgauss.core.maximum_likelihood import estimate_maximum_likelihood
 from bayesgauss.core.sampling import NoiseSource, sample_rows
-from bayesgauss.core.scoring import OUTPUTS, Precautions, prepare_any_scorer
+from bayesgauss.core.scoring import OUTPUTS, ScoringOptions, prepare_any_scorer
 from bayesgauss.core.statistics import ClassStatistics
 from bayesgauss.core.structure import get_structure
 
@@ -367,7 +367,7 @@ def _compute_output(
     rows = X.reshape(-1, column_count)
 
     def score_rows(max_missing: int) -> Array:
-        return OUTPUTS[output](scorer, rows, Precautions(True, max_missing))
+        return OUTPUTS[output](scorer, rows, ScoringOptions(True, max_missing))
 
     member = max(members, key=lambda each: each.indicator_count)
     if (features := member.features) is None or not (indicator_count := member.indicator_count):

@@ -23,9 +23,9 @@ proba = np.concatenate([predict_proba(discriminant, batch) for batch in batches]
 np.testing.assert_allclose(proba, classifier.predict_proba(rows), atol=1e-4)
 print(f"{len(rows):,} simulated wines, {np.mean(proba.argmax(1) == labels):.1%} correct")
 
-least_certain = classifier.predict_proba(X).max(1).argmin()
-row, label = jnp.asarray(X[least_certain]), y[least_certain]
-print(f"\nWine {least_certain} is the least certain of the real ones.")
+min_certainty_order = classifier.predict_proba(X).max(1).argmin()
+row, label = jnp.asarray(X[min_certainty_order]), y[min_certainty_order]
+print(f"\nWine {min_certainty_order} is the least certain of the real ones.")
 
 
 # vmap: fitting is a pure function too, so a whole bootstrap is one program.

@@ -8,7 +8,7 @@ from sklearn.base import clone
 import bayesgauss as bg
 
 
-def gaussian_data(n_rows=90, n_features=5, n_classes=3, seed=0):
+def simulate_gaussian_data(n_rows=90, n_features=5, n_classes=3, seed=0):
     """Overlapping classes of unequal size and shape."""
     rng = np.random.default_rng(seed)
     fraction = np.arange(2, n_classes + 2)
@@ -20,7 +20,7 @@ def gaussian_data(n_rows=90, n_features=5, n_classes=3, seed=0):
     return rng.normal(size=(n_classes, n_features))[y] / n_features**0.5 + noise, y
 
 
-def some_prior(n_features):
+def create_prior(n_features):
     scale = np.eye(n_features) * np.linspace(1, 2, n_features) + 0.3
     return bg.NIW(mean=np.linspace(-1, 1, n_features), kappa=0.7, df=n_features + 2.5, scale=scale)
 
@@ -141,7 +141,7 @@ def refit_without_each(model, X, y, rows):
     )
 
 
-def normalise(log_joint):
+def normalize(log_joint):
     return softmax(log_joint, axis=1)
 
 

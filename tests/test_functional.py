@@ -10,7 +10,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from oracles import assert_same, assert_valid, gaussian_data, ml_log_joint, normalise, some_prior
+from oracles import (
+    assert_same,
+    assert_valid,
+    create_prior,
+    ml_log_joint,
+    normalize,
+    simulate_gaussian_data,
+)
 from scipy import stats
 
 import bayesgauss as bg
@@ -22,17 +29,17 @@ quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level":
 # Fresh arrays, because JAX remembers the precision in which it first traced one.
 @pytest.fixture
 def X():
-    return gaussian_data()[0]
+    return simulate_gaussian_data()[0]
 
 
 @pytest.fixture
 def y():
-    return gaussian_data()[1]
+    return simulate_gaussian_data()[1]
 
 
 def fit_both(X, y, covariance_type):
     statistics = bg.class_statistics(X, y, 3, covariance_type)
-    posterior = bg.conjugate_posterior(statistics, some_prior(5))
+    posterior = bg.conjugate_posterior(statistics, create_prior(5))
     return bg.ml_discriminant(statistics), bg.predictive_discriminant(posterior)
 
 
@@ -41,16 +48,16 @@ def test_pure_fit_matches_the_estimators(covariance_type, X, y):
     def run(X):
         halves = (bg.class_statistics(X[i::2], y[i::2], 3, covariance_type) for i in (0, 1))
         merged = bg.merge_statistics(*halves)
-        mode = bg.mode_discriminant(bg.conjugate_posterior(merged, some_prior(5)))
+        mode = bg.mode_discriminant(bg.conjugate_posterior(merged, create_prior(5)))
         probabilities = [
             bg.predict_proba(each, X) for each in (*fit_both(X, y, covariance_type), mode)
         ]
-        return *probabilities, bg.log_evidence(merged, some_prior(5))
+        return *probabilities, bg.log_evidence(merged, create_prior(5))
 
     with jax.enable_x64(True):
         ml, predictive, mode, evidence = jax.device_get(run(X))
-    bayes = bg.BayesianGaussianClassifier(covariance_type, some_prior(5)).fit(X, y)
-    assert_same(ml, normalise(ml_log_joint(X, y, X, covariance_type)), 1e-12)
+    bayes = bg.BayesianGaussianClassifier(covariance_type, create_prior(5)).fit(X, y)
+    assert_same(ml, normalize(ml_log_joint(X, y, X, covariance_type)), 1e-12)
     assert_same(predictive, bayes.predict_proba(X), 1e-12)
     assert_same(mode, bayes.posterior_mode().predict_proba(X), 1e-12)
     assert_same(evidence, bayes.log_evidence_, 1e-9)
@@ -86,7 +93,7 @@ def test_vmap_over_rows_and_models(covariance_type, X, y):
 
     stack = np.stack([X, 2 * X])
     for proba, training in zip(run(stack), stack, strict=True):
-        assert_same(proba, normalise(ml_log_joint(training, y, X, covariance_type)), 1e-4)
+        assert_same(proba, normalize(ml_log_joint(training, y, X, covariance_type)), 1e-4)
 
 
 @pytest.mark.slow
@@ -158,7 +165,7 @@ def test_fit_without_jit(covariance_type, X, y):
     with jax.disable_jit():
         proba = bg.predict_proba(fit_both(X, y, covariance_type)[0], X)
         on_device = bg.GaussianClassifier(covariance_type).fit(jax.numpy.asarray(X), y)
-    expected = normalise(ml_log_joint(X, y, X, covariance_type))
+    expected = normalize(ml_log_joint(X, y, X, covariance_type))
     assert_same(proba, expected, 1e-4)
     assert_same(on_device.predict_proba(X), expected, 1e-4)
 
@@ -173,7 +180,7 @@ def test_export_with_a_symbolic_batch_size(covariance_type, X, y):
 
 @pytest.mark.slow
 def test_automatic_prior_under_vmap_matches_the_estimator(covariance_type):
-    tasks = [gaussian_data(360, 8, seed=seed) for seed in range(12)]
+    tasks = [simulate_gaussian_data(360, 8, seed=seed) for seed in range(12)]
 
     def predict_task(X, y):
         statistics = bg.class_statistics(X[:60], y[:60], 3, covariance_type)

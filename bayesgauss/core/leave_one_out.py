@@ -33,7 +33,7 @@ from bayesgauss.core.density import (
 )
 from bayesgauss.core.discriminant import Discriminant, sum_components
 from bayesgauss.core.marginal import marginalize, multiply_pairs
-from bayesgauss.core.scoring import Precautions, compute_expanded_distances
+from bayesgauss.core.scoring import ScoringOptions, compute_expanded_distances
 from bayesgauss.core.shrinkage import (
     PriorTarget,
     compute_mean_only_posterior,
@@ -243,17 +243,17 @@ def _compute_remaining_kappa(posterior: Posterior, removal: Removal) -> tuple[Ar
 
 
 def compute_leverage(
-    precautions: Precautions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal
+    options: ScoringOptions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal
 ) -> Float[Array, "N L 1"]:
     """Return the fraction of its own class's determinant that each row accounts for."""
-    distance = _measure_rows(downdate, X, None, precautions.max_missing).terms[0]
+    distance = _measure_rows(downdate, X, None, options.max_missing).terms[0]
     beta = removal.weight * _compute_remaining_kappa(downdate.posterior, removal)[1]
     return (beta * _select_true_class(distance, removal.labels).max(2)).T
 
 
 def _evaluate_without_rows(
     evaluate: Callable[[_Density], Array],
-    precautions: Precautions,
+    options: ScoringOptions,
     downdate: Downdate,
     X: Float[Array, "N D"],
     removal: Removal,
@@ -263,11 +263,9 @@ def _evaluate_without_rows(
     posterior = downdate.posterior
     labels, weight = removal
     structure = posterior.structure
-    overflow_safe = precautions.overflow_safe
+    overflow_safe = options.overflow_safe
     changes_others = structure.shared or downdate.pooling is not None
-    products = _measure_rows(
-        downdate, X, labels if changes_others else None, precautions.max_missing
-    )
+    products = _measure_rows(downdate, X, labels if changes_others else None, options.max_missing)
     kappa, residual_scale = _compute_remaining_kappa(posterior, removal)
     removed_df = weight * structure.get_df_per_row(posterior.active_count)
     df = _select_true_class(downdate.df[:, :, None], labels) - removed_df
@@ -296,15 +294,15 @@ def _compute_log_density(overflow_safe: bool, density: _Density) -> Array:
 
 
 def compute_held_out_log_densities(
-    precautions: Precautions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal | None
+    options: ScoringOptions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal | None
 ) -> Float[Array, "N L K"]:
     """Return each class's log-density of rows that are removed from the fit, or were not in it."""
-    evaluate = partial(_compute_log_density, precautions.overflow_safe)
+    evaluate = partial(_compute_log_density, options.overflow_safe)
     if removal is not None:
-        return _evaluate_without_rows(evaluate, precautions, downdate, X, removal).T
+        return _evaluate_without_rows(evaluate, options, downdate, X, removal).T
     posterior = downdate.posterior
     classes = downdate.component_class
-    products = _measure_rows(downdate, X, None, precautions.max_missing)
+    products = _measure_rows(downdate, X, None, options.max_missing)
     kappa = posterior.kappa[:, None, None]
     df = downdate.df[:, :, None]
     scores = evaluate(_create_density(downdate, products, kappa, df))
@@ -315,18 +313,18 @@ def compute_held_out_log_densities(
 
 
 def compute_held_out_outlier_scores(
-    precautions: Precautions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal
+    options: ScoringOptions, downdate: Downdate, X: Float[Array, "N D"], removal: Removal
 ) -> Float[Array, "N L K"]:
     """Return the outlier scores of removed rows; infinite under a class without rows."""
 
     def evaluate_score(density: _Density) -> Array:
         coefficients = density.coefficients
         structure = downdate.posterior.structure
-        drop = compute_log_density_drop(coefficients, density.distance, precautions.overflow_safe)
+        drop = compute_log_density_drop(coefficients, density.distance, options.overflow_safe)
         score = compute_outlier_score(structure, coefficients, drop, density.dimension)
         return get_backend(score).where(density.has_rows, score, float("inf"))
 
-    return _evaluate_without_rows(evaluate_score, precautions, downdate, X, removal).T
+    return _evaluate_without_rows(evaluate_score, options, downdate, X, removal).T
 
 
 def prepare_strengths(

@@ -1,7 +1,7 @@
 """From a discriminant to the scores of rows.
 
 Each function has a fast path, on which a row that overflows or has a missing value gives NaN, and
-a fallback path, which ``Precautions`` selects.
+a fallback path, which ``ScoringOptions`` selects.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from bayesgauss.core.structure import (
 )
 
 
-class Precautions(NamedTuple):
+class ScoringOptions(NamedTuple):
     overflow_safe: bool = False
     max_missing: int = 0  # the most missing values in a row, which are marginalised
 
@@ -145,7 +145,7 @@ def compute_expanded_distances(points: Float[Array, "M D"], X: Float[Array, "N D
 
 
 def compute_squared_distances(
-    scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions, by_feature: bool
+    scorer: Scorer, X: Float[Array, "N D"], options: ScoringOptions, by_feature: bool
 ) -> Float[Array, "M B N"]:
     """Return the squared Mahalanobis distances of centered, complete rows from each mean."""
     xp = get_backend(X)
@@ -162,7 +162,7 @@ def compute_squared_distances(
         projected = multiply_stack(correction, whitened.T) - scorer.correction_offset[:, :, None]  # type: ignore[index]
         explained = xp.einsum("mrn,mrn->mn", projected, projected)
         return xp.maximum(compute_expanded_distances(offset, whitened) - explained, 0)[:, None]
-    if precautions.overflow_safe:
+    if options.overflow_safe:
         return xp.compute_diagonal_distances(xp.ones_like(offset), offset, whitened)[:, None]
     return xp.maximum(compute_expanded_distances(offset, whitened), 0)[:, None]
 
@@ -174,18 +174,16 @@ class Distances(NamedTuple):
 
 
 def compute_row_distances(
-    scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions
+    scorer: Scorer, X: Float[Array, "N D"], options: ScoringOptions
 ) -> Distances:
     """Measure rows of Gaussian features over their observed values."""
     discriminant = scorer.discriminant
-    X = center_rows(scorer, X, precautions.overflow_safe)
-    if not precautions.max_missing:
+    X = center_rows(scorer, X, options.overflow_safe)
+    if not options.max_missing:
         by_feature = discriminant.df is not None and discriminant.structure.form == "diagonal"
-        squared = compute_squared_distances(scorer, X, precautions, by_feature)
+        squared = compute_squared_distances(scorer, X, options, by_feature)
         return Distances(squared, scorer.coefficients, None)
-    products, change, dimension = marginalize(
-        discriminant, scorer.location, X, precautions.max_missing
-    )
+    products, change, dimension = marginalize(discriminant, scorer.location, X, options.max_missing)
     coefficients = _compute_coefficients(discriminant, dimension, scorer.log_det + change)
     return Distances(products[0], coefficients, dimension)
 
@@ -196,14 +194,14 @@ def compute_component_log_densities(distances: Distances, overflow_safe: bool) -
 
 
 def compute_log_densities(
-    scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions
+    scorer: Scorer, X: Float[Array, "N D"], options: ScoringOptions
 ) -> Float[Array, "K N"]:
     """Return log p(x | k)."""
     discriminant = scorer.discriminant
     features = scorer.discriminant.features
     mapped, log_jacobian = (X, 0) if features is None else map_features(features, X)
-    distances = compute_row_distances(scorer, mapped, precautions)
-    scores = compute_component_log_densities(distances, precautions.overflow_safe)
+    distances = compute_row_distances(scorer, mapped, options)
+    scores = compute_component_log_densities(distances, options.overflow_safe)
     if discriminant.log_weight is not None:
         scores = scores + discriminant.log_weight[:, None]
         scores = sum_components(scores, discriminant.component_class, len(scorer.log_prior))
@@ -234,9 +232,9 @@ def interpolate_temperature(temperature: Array, observed_fraction: Array) -> Arr
     return 1 + (temperature - 1) * observed_fraction
 
 
-def _compute_temperature(scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions) -> Array:
+def _compute_temperature(scorer: Scorer, X: Float[Array, "N D"], options: ScoringOptions) -> Array:
     discriminant = scorer.discriminant
-    may_be_incomplete = precautions.max_missing or discriminant.level_log_probability is not None
+    may_be_incomplete = options.max_missing or discriminant.level_log_probability is not None
     if not (discriminant.adapts_temperature and may_be_incomplete):
         return discriminant.temperature
     fraction = compute_observed_fraction(discriminant, X).astype(discriminant.temperature.dtype)
@@ -244,15 +242,13 @@ def _compute_temperature(scorer: Scorer, X: Float[Array, "N D"], precautions: Pr
 
 
 def compute_tempered_log_densities(
-    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], precautions: Precautions
+    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], options: ScoringOptions
 ) -> Float[Array, "K N"]:
     if isinstance(scorer, Scorer):
-        temperature = _compute_temperature(scorer, X, precautions)
-        return compute_log_densities(scorer, X, precautions) / temperature
+        temperature = _compute_temperature(scorer, X, options)
+        return compute_log_densities(scorer, X, options) / temperature
     return sum(
-        weight
-        * each.discriminant.temperature
-        * compute_tempered_log_densities(each, X, precautions)
+        weight * each.discriminant.temperature * compute_tempered_log_densities(each, X, options)
         for weight, each in zip(scorer.weights, scorer.members, strict=True)
     )
 
@@ -270,28 +266,26 @@ def bound_likelihood_ratios(
 
 
 def _compute_bounded_log_densities(
-    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], precautions: Precautions
+    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], options: ScoringOptions
 ) -> Float[Array, "K N"]:
     min_ratio = scorer.min_likelihood_ratio if isinstance(scorer, StackedScorer) else None
-    return bound_likelihood_ratios(
-        compute_tempered_log_densities(scorer, X, precautions), min_ratio
-    )
+    return bound_likelihood_ratios(compute_tempered_log_densities(scorer, X, options), min_ratio)
 
 
 def _compute_incomplete_linear_scores(
-    scorer: Scorer, X: Float[Array, "N D"], precautions: Precautions
+    scorer: Scorer, X: Float[Array, "N D"], options: ScoringOptions
 ) -> Float[Array, "K N"]:
     """Return tied Gaussians' marginal log-densities, less the quadratic term for a distant row."""
     xp = get_backend(X)
-    scores = compute_log_densities(scorer, X, precautions)
+    scores = compute_log_densities(scorer, X, options)
     threshold = 2 * scorer.intercept.min() - float(xp.finfo(scores.dtype).eps) ** -0.5  # type: ignore[union-attr]
     is_distant = scores.max(0) < threshold
 
     def replace_distant_rows() -> Array:
-        centered = center_rows(scorer, X, precautions.overflow_safe)
+        centered = center_rows(scorer, X, options.overflow_safe)
         origin = xp.where(xp.isnan(X), xp.nan, xp.zeros_like(centered))
         location_norm, _, cross = marginalize(
-            scorer.discriminant, scorer.location, origin, precautions.max_missing, centered
+            scorer.discriminant, scorer.location, origin, options.max_missing, centered
         ).products[:, :, 0]
         return xp.where(is_distant, -location_norm / 2 - cross, scores)
 
@@ -299,20 +293,20 @@ def _compute_incomplete_linear_scores(
 
 
 def compute_logits(
-    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], precautions: Precautions
+    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], options: ScoringOptions
 ) -> Float[Array, "K N"]:
     """Return the discriminants, up to a constant in each row."""
     if isinstance(scorer, StackedScorer) or scorer.slope is None:
-        return scorer.log_prior + _compute_bounded_log_densities(scorer, X, precautions)
+        return scorer.log_prior + _compute_bounded_log_densities(scorer, X, options)
     # Tied Gaussians share their quadratic term. Far from the data it would cancel the rest.
-    if precautions.max_missing:
-        scores = _compute_incomplete_linear_scores(scorer, X, precautions)
-        return scorer.log_prior + scores / _compute_temperature(scorer, X, precautions)
+    if options.max_missing:
+        scores = _compute_incomplete_linear_scores(scorer, X, options)
+        return scorer.log_prior + scores / _compute_temperature(scorer, X, options)
     xp = get_backend(X)
-    centered = center_rows(scorer, X, precautions.overflow_safe)
+    centered = center_rows(scorer, X, options.overflow_safe)
     scores = xp.matmul(scorer.slope, centered.T) + scorer.intercept
-    if precautions.overflow_safe:  # but near a class that is far from the others, these cancel
-        quadratic = -compute_squared_distances(scorer, centered, precautions, False)[:, 0] / 2
+    if options.overflow_safe:  # but near a class that is far from the others, these cancel
+        quadratic = -compute_squared_distances(scorer, centered, options, False)[:, 0] / 2
         scores = xp.where(quadratic.max(0) < 2 * scorer.intercept.min(), scores, quadratic)  # type: ignore[union-attr]
     return scorer.log_prior + scores / scorer.discriminant.temperature
 
@@ -329,59 +323,57 @@ def compute_log_probabilities(scores: Float[Array, "K N"]) -> Float[Array, "N K"
     return (shifted - xp.log(xp.exp(shifted).sum(0))).T
 
 
-def _propagate_overflow(scores: Float[Array, "K N"], precautions: Precautions) -> Array:
+def _propagate_overflow(scores: Float[Array, "K N"], options: ScoringOptions) -> Array:
     """On the fast path, turn a row's scores into NaN if one of them is infinite."""
-    return scores if precautions.overflow_safe else scores + 0 * scores.sum(0)
+    return scores if options.overflow_safe else scores + 0 * scores.sum(0)
 
 
-def _predict_label(scorer: Scorer, X: Array, precautions: Precautions) -> Int[Array, "N"]:
+def _predict_label(scorer: Scorer, X: Array, options: ScoringOptions) -> Int[Array, "N"]:
     xp = get_backend(X)
-    scores = compute_logits(scorer, X, precautions)
+    scores = compute_logits(scorer, X, options)
     return xp.where(xp.isfinite(scores.max(0)), scores.argmax(0).astype("int32"), -1)
 
 
-def _predict_proba(scorer: Scorer, X: Array, precautions: Precautions) -> Float[Array, "N K"]:
-    return compute_probabilities(compute_logits(scorer, X, precautions))
+def _predict_proba(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N K"]:
+    return compute_probabilities(compute_logits(scorer, X, options))
 
 
-def _predict_log_proba(scorer: Scorer, X: Array, precautions: Precautions) -> Float[Array, "N K"]:
-    return compute_log_probabilities(compute_logits(scorer, X, precautions))
+def _predict_log_proba(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N K"]:
+    return compute_log_probabilities(compute_logits(scorer, X, options))
 
 
-def _predict_joint(scorer: Scorer, X: Array, precautions: Precautions) -> Float[Array, "N K"]:
-    scores = _compute_bounded_log_densities(scorer, X, precautions)
-    return (scorer.log_prior + _propagate_overflow(scores, precautions)).T
+def _predict_joint(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N K"]:
+    scores = _compute_bounded_log_densities(scorer, X, options)
+    return (scorer.log_prior + _propagate_overflow(scores, options)).T
 
 
-def _predict_tempered(scorer: Scorer, X: Array, precautions: Precautions) -> Float[Array, "N K"]:
-    return _propagate_overflow(
-        compute_tempered_log_densities(scorer, X, precautions), precautions
-    ).T
+def _predict_tempered(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N K"]:
+    return _propagate_overflow(compute_tempered_log_densities(scorer, X, options), options).T
 
 
-def _predict_log_density(scorer: Scorer, X: Array, precautions: Precautions) -> Float[Array, "N K"]:
-    scores = compute_log_densities(get_member_scorers(scorer)[0], X, precautions)
-    return _propagate_overflow(scores, precautions).T
+def _predict_log_density(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N K"]:
+    scores = compute_log_densities(get_member_scorers(scorer)[0], X, options)
+    return _propagate_overflow(scores, options).T
 
 
-def _predict_log_marginal(scorer: Scorer, X: Array, precautions: Precautions) -> Float[Array, "N"]:
+def _predict_log_marginal(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N"]:
     xp = get_backend(X)
-    scores = _predict_log_density(scorer, X, precautions).T
+    scores = _predict_log_density(scorer, X, options).T
     largest, shifted = xp.subtract_max(scorer.log_prior + scores)
     return largest + xp.log(xp.exp(shifted).sum(0))
 
 
 def _predict_outlier_score(
-    scorer: Scorer, X: Array, precautions: Precautions
+    scorer: Scorer, X: Array, options: ScoringOptions
 ) -> Float[Array, "N M"]:
     scorer = get_member_scorers(scorer)[0]
     discriminant = scorer.discriminant
     X = X if discriminant.features is None else map_features(discriminant.features, X)[0]
-    squared, coefficients, dimension = compute_row_distances(scorer, X, precautions)
-    drop = compute_log_density_drop(coefficients, squared, precautions.overflow_safe)
+    squared, coefficients, dimension = compute_row_distances(scorer, X, options)
+    drop = compute_log_density_drop(coefficients, squared, options.overflow_safe)
     dimension = discriminant.active.sum() if dimension is None else dimension
     scores = compute_outlier_score(discriminant.structure, coefficients, drop, dimension)
-    return _propagate_overflow(scores, precautions).T
+    return _propagate_overflow(scores, options).T
 
 
 OUTPUTS: dict[str, Callable[..., Array]] = {

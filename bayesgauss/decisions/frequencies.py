@@ -58,20 +58,26 @@ def estimate_class_frequencies(result: FitResult, table: Table) -> Float[Array, 
     scores = copy_to_host(predict_rows(result.model, table, "tempered_log_density", "float64"))
     likelihood = compute_probabilities(scores.T / record.temperature)
     weight = np.ones(len(scores))
-    count = result.model.class_count
+    count = result.model.class_weight
     is_present = count > 0
     if record.confusion is not None and not find_absent_classes(result, record).any():
         fraction = _compute_observed_fraction(table.values, result.best_member.discriminant)
-        is_unlike = fraction < record.min_observed_fraction
+        is_underobserved = fraction < record.min_observed_fraction
         # The confusion matrix has the sampling error of the held-out rows.
         row_count = record.weight.sum() / record.design_effect
-        totals = likelihood[~is_unlike].sum(0) * row_count / (row_count + (~is_unlike).sum())
+        totals = (
+            likelihood[~is_underobserved].sum(0)
+            * row_count
+            / (row_count + (~is_underobserved).sum())
+        )
         # A calibrated probability varies less than a drawn class, by its excess over chance.
         chance = 1 / np.count_nonzero(is_present)
         excess = np.diag(record.confusion)[is_present].mean() - chance
         totals *= (1 - chance) / excess if excess > 0 else 0
-        likelihood = np.concatenate([likelihood[is_unlike], np.nan_to_num(record.confusion.T)])
-        weight = np.concatenate([weight[is_unlike], totals])
+        likelihood = np.concatenate(
+            [likelihood[is_underobserved], np.nan_to_num(record.confusion.T)]
+        )
+        weight = np.concatenate([weight[is_underobserved], totals])
     frequencies = np.zeros(len(count))
     # One further row at the training frequencies decides where the classes cannot be told apart.
     frequencies[is_present] = _maximize_likelihood(

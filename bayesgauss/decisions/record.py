@@ -28,5 +28,5 @@ def require_record(result: FitResult, purpose: str, consequence: str) -> HeldOut
 
 def find_absent_classes(result: FitResult, record: HeldOutRecord) -> np.ndarray:
     """Flag the classes that have training rows but no held-out ones."""
-    count = result.model.class_count
+    count = result.model.class_weight
     return (count > 0) & (np.bincount(record.labels, minlength=len(count)) == 0)

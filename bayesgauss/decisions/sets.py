@@ -77,8 +77,8 @@ def _select_classes(
 ) -> Bool[Array, "N K"]:
     xp = get_backend(scores)
     sets = rule.threshold <= compute_log_odds((scores + rule.log_prior).T).T
-    is_unlike = compute_observed_fraction(rule.discriminant, X) < rule.min_observed_fraction
-    uses_probability = is_unlike[:, None] | xp.isnan(rule.threshold)
+    is_underobserved = compute_observed_fraction(rule.discriminant, X) < rule.min_observed_fraction
+    uses_probability = is_underobserved[:, None] | xp.isnan(rule.threshold)
 
     def complete_sets() -> Array:
         logits = scores / rule.temperature + rule.discriminant.log_prior

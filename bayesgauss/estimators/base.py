@@ -35,7 +35,7 @@ from bayesgauss.fitting.result import FitResult, get_fit_result
 from bayesgauss.fitting.settings import Settings
 from bayesgauss.fitting.training_predictions import predict_held_out
 from bayesgauss.interpretation.canonical import get_canonical_axes, transform_rows
-from bayesgauss.interpretation.linear import compute_coefficients
+from bayesgauss.interpretation.linear import compute_linear_coefficients
 from bayesgauss.interpretation.report import ModelSummary, summarize_model
 from bayesgauss.model.prediction import predict_rows, simulate_rows
 
@@ -638,9 +638,9 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
     @property
     def coef_(self) -> Float[np.ndarray, "#K D"]:
         """The slopes of tied Gaussians' linear discriminants; one row for two classes."""
-        return compute_coefficients(self._result)[0]
+        return compute_linear_coefficients(self._result)[0]
 
     @property
     def intercept_(self) -> Float[np.ndarray, "#K"]:
         """The intercepts that go with ``coef_``."""
-        return compute_coefficients(self._result)[1]
+        return compute_linear_coefficients(self._result)[1]

@@ -171,7 +171,7 @@ def _fit_summary(
     )
     validate_finite(member, summary)
     model = create_model(settings, summary, member)
-    result = FitResult(summary, model, StreamState(model.class_count))
+    result = FitResult(summary, model, StreamState(model.class_weight))
     return calibrate_result(result) if settings.calibrate else result
 
 

@@ -38,7 +38,7 @@ def extend_to_all_rows(member: Member, schema: Schema, rows: LabeledRows) -> Mem
     def accumulate_block(block: slice) -> Member:
         part = select_rows(rows, np.arange(*block.indices(len(rows.labels))))
         part = part._replace(values=mask_isolated_values(Table(part.values, schema)).values)
-        step = ExpectationStep(part, member.features, len(member.class_count))
+        step = ExpectationStep(part, member.features, len(member.class_weight))
         return step.accumulate(member, step.assign(member))
 
     def merge_members(a: Member, b: Member) -> Member:

@@ -27,7 +27,7 @@ def hold_out_training_rows(
     rows = restore_groups(result.summary, result.validate_training_rows(rows))
     is_used = rows.weights > 0
     used = rows if is_used.all() else select_rows(rows, np.flatnonzero(is_used))
-    sample, inverse = create_sample(used, result.model.class_count, result.schema)
+    sample, inverse = create_sample(used, result.model.class_weight, result.schema)
     held_out = HeldOut(sample, max_refit_count)
     is_plain = all(each.recipe.is_plain and not each.latent for each in result.model.members)
     if not (is_plain or has_all_rows(result.summary, rows)):

@@ -10,7 +10,7 @@ from bayesgauss.core.features import sample_levels
 from bayesgauss.core.sampling import sample_rows
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.inference.blocks import compute_in_blocks
-from bayesgauss.inference.draws import Parameters, create_discriminant
+from bayesgauss.inference.draws import Parameters, convert_draws_to_discriminant
 from bayesgauss.inference.scoring import DrawScorer, Scores
 from bayesgauss.inference.shapes import Sites
 from bayesgauss.model.prediction import create_noise_source
@@ -54,7 +54,9 @@ def sample_predictive(parameters: Parameters, labels: Int[np.ndarray, " N"], see
         classes = (classes + class_count * np.arange(size)[:, None]).ravel()
         if draws.mean.size:
             noise = create_noise_source(rng)
-            replicas["x"] = sample_rows(create_discriminant(draws), noise, len(classes), classes)[0]
+            replicas["x"] = sample_rows(
+                convert_draws_to_discriminant(draws), noise, len(classes), classes
+            )[0]
         if categorical is not None and draws.level_probability is not None:
             log_probability = np.log(draws.level_probability).reshape(size * class_count, -1)
             uniform = rng.random((len(classes), len(categorical.sizes)))

@@ -265,19 +265,19 @@ def _add_rows(data: ModelData, source: Source, rows: LabeledRows) -> ModelData:
     categorical = source.schema.features
     class_count = len(data.count)
     levels = None if categorical is None else find_levels(categorical, rows.values)
-    standardised = rows._replace(values=data.standardise(rows.values))
+    standardized = rows._replace(values=data.standardise(rows.values))
     is_labeled = rows.labels < class_count
     is_complete = ~np.isnan(standardised.values).any(1)
     is_gaussian = data.matrix_name == "covariance" and data.component_sizes is None
     is_summarized = is_labeled & is_complete & is_gaussian
     statistics = None
     if is_gaussian and len(data.unit):
-        summarized = select_rows(standardised, np.flatnonzero(is_summarized))
+        summarized = select_rows(standardized, np.flatnonzero(is_summarized))
         statistics = accumulate_statistics(summarized, class_count, data.covariance_type)
     group = np.where(is_summarized, -1, 2 * is_labeled + is_complete)
     blocks = tuple(
         _create_row_blocks(
-            select_rows(standardised, indices),
+            select_rows(standardized, indices),
             None if levels is None else levels[indices],
             data.component_sizes or (1,) * class_count,
         )
@@ -423,7 +423,7 @@ def create_model_data(
             rows = select_rows(rows, indices)
             row_index = row_index[indices]
         if model == "student_t" and not fitted.latent & {"component", "tail"}:
-            fit = fit_robust_model(fitted, fitted.map_rows(rows))
+            fit = fit_robust_model(fitted, fitted.map_to_features(rows))
 
     units = _compute_units(fit)
     classes = fitted.component_class
@@ -446,7 +446,7 @@ def create_model_data(
     data = ModelData(
         prior=prior,
         approximation=approximation,
-        count=result.model.class_count,
+        count=result.model.class_weight,
         level_count=fitted.level_count,
         expected_level_count=fitted.level_count,
         statistics=units.convert_statistics(fitted.statistics),

@@ -128,7 +128,7 @@ def read_parameters(draws: xr.Dataset, constants: xr.Dataset) -> Parameters:
 
 
 @np.errstate(divide="ignore")
-def create_discriminant(draw: Parameters) -> Discriminant:
+def convert_draws_to_discriminant(draw: Parameters) -> Discriminant:
     """Convert a single draw to a classifier of the numeric columns in use.
 
     Given S draws, class k of draw s becomes class s·K + k of one discriminant.

@@ -27,7 +27,7 @@ from jaxtyping import Float
 from bayesgauss.backend import Array, register_pytrees
 from bayesgauss.core.discriminant import Discriminant
 from bayesgauss.core.features import sum_level_terms
-from bayesgauss.core.scoring import Precautions, compute_log_densities, prepare_scorer
+from bayesgauss.core.scoring import ScoringOptions, compute_log_densities, prepare_scorer
 from bayesgauss.core.statistics import ClassStatistics
 from bayesgauss.core.structure import (
     Matrices,
@@ -279,8 +279,8 @@ def _compute_blocks_log_likelihood(
         scores = jnp.zeros((len(index), 1))
         if draw.mean.size:
             allowed = jax.tree.map(lambda x: x[index % len(x)] if x.ndim else x, plain)
-            precautions = Precautions(max_missing=block.max_missing)
-            scores = compute_log_densities(prepare_scorer(allowed), block.values, precautions)
+            options = ScoringOptions(max_missing=block.max_missing)
+            scores = compute_log_densities(prepare_scorer(allowed), block.values, options)
         if draw.log_weight is not None:
             scores += draw.log_weight[index, None]
         if not block.is_labeled:

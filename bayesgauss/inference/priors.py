@@ -26,7 +26,7 @@ LOG_STRENGTH_MEAN = 3.0
 LOG_STRENGTH_STD = 2.0  # 95% of strength is between 0.4 and 1,000
 TAIL_DF_SHAPE = 2.0
 TAIL_DF_RATE = 0.1  # of a gamma distribution
-STANDARDISED_SITES = ("location", "whitener", "shared_whitener")
+STANDARDIZED_SITES = ("location", "whitener", "shared_whitener")
 
 
 def create_top_level_prior(data: ModelData) -> InverseWishart:
@@ -61,9 +61,9 @@ def create_conditional_normal(niw: Posterior, whitener: Matrices) -> Conditional
 
 
 def convert_to_data_units(sites: Mapping[str, Array], data: ModelData) -> dict[str, Array]:
-    """Replace the ``STANDARDISED_SITES`` in ``sites`` by means and matrices in the data's units."""
+    """Replace the ``STANDARDIZED_SITES`` in ``sites`` by means and matrices in the data's units."""
     dense = data.structure.dense
-    converted: dict = {name: sites[name] for name in sites if name not in STANDARDISED_SITES}
+    converted: dict = {name: sites[name] for name in sites if name not in STANDARDIZED_SITES}
     if "location" in sites:
         converted["mean"] = data.center + data.unit * sites["location"]
     for site, name in (("whitener", data.matrix_name), ("shared_whitener", "shared_scale")):
@@ -75,7 +75,7 @@ def convert_to_data_units(sites: Mapping[str, Array], data: ModelData) -> dict[s
     return converted
 
 
-def compute_log_prior(sites: Sites, data: ModelData) -> Sites:
+def compute_site_log_priors(sites: Sites, data: ModelData) -> Sites:
     """Return the (S,) log prior density of each exported variable, conditional on its parents."""
     log_prior: dict = {}
     wishart = create_top_level_prior(data)
@@ -105,7 +105,7 @@ def convert_draws(sites: Sites, data: ModelData) -> Draws:
     """Convert S draws of a model's sample sites for export."""
     return {
         **label_group("posterior", convert_to_data_units(sites, data)),
-        **label_group("log_prior", compute_log_prior(sites, data)),
+        **label_group("log_prior", compute_site_log_priors(sites, data)),
     }
 
 

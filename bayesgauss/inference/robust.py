@@ -37,5 +37,5 @@ def fit_robust_model(model: Member, rows: LabeledRows) -> Member:
     )
     table = Table(rows.values, Schema(rows.values.shape[1]))
     weighted = rows._replace(weight=rows.weights * _compute_robust_weights(rows))
-    result = fit_rows(settings, np.arange(len(model.class_count)), table, weighted)
+    result = fit_rows(settings, np.arange(len(model.class_weight)), table, weighted)
     return result.best_member.to_dense()

@@ -36,7 +36,7 @@ from bayesgauss.inference.export import (
 )
 from bayesgauss.inference.memory import validate_memory
 from bayesgauss.inference.priors import (
-    STANDARDISED_SITES,
+    STANDARDIZED_SITES,
     convert_to_data_units,
     label_group,
     select_group,
@@ -206,7 +206,7 @@ def _convert_samples(samples: Sites, data: ModelData, chains: int) -> Sites:
     others = dict(samples)
     flat = {
         name: others.pop(name).reshape(math.prod(samples[name].shape[:2]), *samples[name].shape[2:])
-        for name in STANDARDISED_SITES
+        for name in STANDARDIZED_SITES
         if name in samples
     }
 

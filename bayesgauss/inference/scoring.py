@@ -30,7 +30,7 @@ from bayesgauss.data.rows import split_rows
 from bayesgauss.execution.executors import RowCost, map_rows
 from bayesgauss.execution.threads import limit_blas_threads
 from bayesgauss.inference.blocks import compute_in_blocks
-from bayesgauss.inference.draws import Parameters, create_discriminant
+from bayesgauss.inference.draws import Parameters, convert_draws_to_discriminant
 
 _MAX_CHUNK_ELEMENTS = 2**21
 
@@ -44,7 +44,7 @@ class _Components:
         self.parameters = parameters
         self.structure = parameters.structure
         self.draw_count, self.component_count, self.feature_count = parameters.mean.shape
-        self.reference = prepare_scorer(create_discriminant(parameters.select_draws(0)))
+        self.reference = prepare_scorer(convert_draws_to_discriminant(parameters.select_draws(0)))
         self.whitener = self.reference.discriminant.whitener
         self.factor = invert_factors(self.whitener, self.structure.dense)
         # A scale for each feature, so that precision matrices neither overflow nor underflow.

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.backend.compilation import Kernel, Operand
 from bayesgauss.core.marginal import condition_on_observed, index_missing
-from bayesgauss.core.scoring import Precautions
+from bayesgauss.core.scoring import ScoringOptions
 from bayesgauss.core.statistics import (
     ClassStatistics,
     compute_class_variances,
@@ -175,20 +175,20 @@ def _project_rows(projection: _Projection, X: Float[Array, "N D"]) -> Float[Arra
 
 def _project_incomplete_rows(
     _: None,
-    precautions: Precautions,
+    options: ScoringOptions,
     projection: _Projection,
     X: Float[Array, "N D"],
     proba: Float[Array, "N K"],
 ) -> Float[Array, "N A"]:
     """Return expected coordinates, given the observed values and the class probabilities."""
-    if not precautions.max_missing:
+    if not options.max_missing:
         return _project_rows(projection, X)
     xp = get_backend(X)
     is_nan = xp.isnan(X)
     expected = xp.matmul(proba, projection.location)
     residual = xp.where(is_nan | ~projection.active, 0, X - projection.center - expected)
     if projection.precision is not None:
-        index = index_missing(is_nan & projection.active, precautions.max_missing)
+        index = index_missing(is_nan & projection.active, options.max_missing)
         residual = condition_on_observed(projection.precision, index, residual[None])[0][0]
     return xp.matmul(expected + residual, projection.scalings)
 

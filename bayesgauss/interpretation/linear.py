@@ -30,7 +30,7 @@ def _find_nonlinearity(result: FitResult) -> str | None:
 
 
 @np.errstate(all="ignore")
-def compute_coefficients(
+def compute_linear_coefficients(
     result: FitResult,
 ) -> tuple[Float[np.ndarray, "#K D"], Float[np.ndarray, "#K"]]:
     """Return slopes and intercepts; for two classes, those of the log-odds of the second.
@@ -43,7 +43,7 @@ def compute_coefficients(
             f"{reason}."
         )
     discriminant = get_members(result.model.discriminant)[0]
-    count = result.model.class_count
+    count = result.model.class_weight
     # Slopes are defined up to a vector that all classes share. Measured from the training mean,
     # they are small for a feature that does not separate the classes.
     center = np.average(discriminant.mean, 0, count)

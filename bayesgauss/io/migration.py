@@ -88,7 +88,7 @@ def _migrate_format_2(header: Header, arrays: Arrays) -> Header:
         weights = decode_value(old["weights"], arrays) * [each["temperature"] for each in members]
         model |= {"weights": {"tuple": weights.tolist()}, "candidates": old["candidates"]}
     members = [_convert_to_member(each, max_iterations, arrays) for each in members]
-    class_count = encode_value(decode_value(members[0], arrays).class_count, arrays)
+    class_count = encode_value(decode_value(members[0], arrays).class_weight, arrays)
     result["model"] = {"Model": model | {"members": {"tuple": members}, "class_count": class_count}}
     if (held_out := result.get("held_out")) is not None:
         record = held_out["HeldOutRecord"]

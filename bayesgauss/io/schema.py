@@ -52,7 +52,9 @@ RECORDS = {
         ClassStatistics, "count mean scatter minimum maximum covariance_type factor"
     ),
     "Model": _define_record(
-        Model, "members class_count class_prior dtype weights min_likelihood_ratio candidates"
+        Model,
+        "members class_prior dtype weights min_likelihood_ratio candidates",
+        class_count="class_weight",
     ),
     "Member": _define_record(
         Member,

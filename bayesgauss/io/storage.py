@@ -153,7 +153,7 @@ def _validate_shapes(result: FitResult) -> None:
     schema = result.schema
     is_valid = _has_shape(result.summary.statistics, class_count, schema.feature_count)
     is_valid &= schema.columns is None or len(schema.columns) == schema.feature_count
-    is_valid &= result.model.class_count.shape == (class_count,)
+    is_valid &= result.model.class_weight.shape == (class_count,)
     is_valid &= len(result.model.weights) == len(result.model.members)
     for member in result.model.members if is_valid else ():
         features = member.features

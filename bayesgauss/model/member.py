@@ -110,12 +110,12 @@ class Member:
         return dataclasses.replace(self, statistics=convert_to_dense(self.statistics))
 
     @cached_property
-    def class_count(self) -> Float[np.ndarray, "K"]:
+    def class_weight(self) -> Float[np.ndarray, "K"]:
         """The total weight of each class."""
         count = self.statistics.count
         return count if self.component_class is None else np.bincount(self.component_class, count)
 
-    def map_rows(self, rows: LabeledRows) -> LabeledRows:
+    def map_to_features(self, rows: LabeledRows) -> LabeledRows:
         """Return rows of the features that the statistics describe."""
         return map_to_features(self.features, rows)
 
@@ -224,7 +224,7 @@ class Member:
             offset = offset + relative * np.abs(get_diagonal(plain.whitener))
         return dataclasses.replace(
             plain,
-            log_prior=compute_log_prior(self.class_count, self.method, None),
+            log_prior=compute_log_prior(self.class_weight, self.method, None),
             temperature=np.asarray(float(self.temperature)),
             component_class=classes,
             log_weight=log_weight,

@@ -32,7 +32,7 @@ class Model:
     """The first member provides densities and samples. It is immutable, so threads may share it."""
 
     members: tuple[Member, ...]
-    class_count: Float[np.ndarray, "K"]  # the weight of each class, over all training rows
+    class_weight: Float[np.ndarray, "K"]  # the weight of each class, over all training rows
     class_prior: Float[np.ndarray, "K"] | None = None
     dtype: str = "float64"
     weights: tuple[float, ...] = (1.0,)  # of the members' tempered log-densities
@@ -47,19 +47,19 @@ class Model:
 
     def with_member(self, member: Member) -> Model:
         """Return the model of ``member`` alone, with the same class priors and precision."""
-        return Model((member,), self.class_count, self.class_prior, self.dtype)
+        return Model((member,), self.class_weight, self.class_prior, self.dtype)
 
     @property
     def is_stack(self) -> bool:
         return self.candidates is not None
 
     @np.errstate(all="ignore")
-    def compute_log_prior(self, class_prior: np.ndarray | None) -> Float[np.ndarray, "K"]:
-        return compute_log_prior(self.class_count, self.members[0].method, class_prior)
+    def compute_class_log_prior(self, class_prior: np.ndarray | None) -> Float[np.ndarray, "K"]:
+        return compute_log_prior(self.class_weight, self.members[0].method, class_prior)
 
     @cached_property
     def discriminant(self) -> Discriminant | StackedDiscriminant:
-        log_prior = self.compute_log_prior(self.class_prior)
+        log_prior = self.compute_class_log_prior(self.class_prior)
         members = tuple(
             dataclasses.replace(member.discriminant, log_prior=log_prior) for member in self.members
         )

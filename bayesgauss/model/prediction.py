@@ -18,7 +18,7 @@ from bayesgauss.backend import Array, is_jax_array
 from bayesgauss.backend.compilation import Kernel, Operand, device_kernel
 from bayesgauss.core.discriminant import get_members
 from bayesgauss.core.sampling import NoiseSource, sample_rows
-from bayesgauss.core.scoring import OUTPUTS, Precautions
+from bayesgauss.core.scoring import OUTPUTS, ScoringOptions
 from bayesgauss.core.structure import STRUCTURES
 from bayesgauss.data.rows import (
     count_missing_values,
@@ -32,8 +32,8 @@ from bayesgauss.model.member import Member
 from bayesgauss.model.model import Model
 
 MAX_COMPILED_FEATURES = 72  # with more, BLAS is faster than XLA's fused loops
-_FAST = Precautions()
-_OVERFLOW_SAFE = Precautions(True)
+_FAST = ScoringOptions()
+_OVERFLOW_SAFE = ScoringOptions(True)
 
 
 @np.errstate(all="ignore")
@@ -48,7 +48,7 @@ def score_rows(
     dtype: str | None = None,
     has_indicators: bool = False,
 ) -> Array:
-    """Map ``function(static, precautions, operand, X, *extras)`` over rows.
+    """Map ``function(static, options, operand, X, *extras)`` over rows.
 
     The first of ``operands`` is for the fast path, or None to skip it; the second is in float64.
     With ``has_indicators``, a missing level is a missing value for each level of its column.
@@ -67,7 +67,7 @@ def score_rows(
         fallback_cost = RowCost(
             size, max(cost.min_chunk_rows, feature_count), 0, cost.device_element_count
         )
-        kernel = Kernel(function, (static, Precautions(True, max_missing)))
+        kernel = Kernel(function, (static, ScoringOptions(True, max_missing)))
         result, _ = map_rows(
             kernel,
             exact,
@@ -109,8 +109,8 @@ def estimate_cost(model: Model) -> RowCost:
     return cost._replace(tile_rows=0) if model.is_stack else cost
 
 
-def _compute_output(output: str, precautions: Precautions, scorer: Any, X: Array) -> Array:
-    return OUTPUTS[output](scorer, X, precautions)
+def _compute_output(output: str, options: ScoringOptions, scorer: Any, X: Array) -> Array:
+    return OUTPUTS[output](scorer, X, options)
 
 
 def get_output_dtype(model: Model, X: Array) -> str:
@@ -157,7 +157,7 @@ def map_scores(
 
 def score_under_member(member: Member, table: Table, output: str) -> np.ndarray:
     """Return the "log_density" or "outlier_score" of rows on the host, without compiling."""
-    model = Model((member,), member.class_count)
+    model = Model((member,), member.class_weight)
     cost = _estimate_member_cost(member)._replace(tile_rows=0)
     scores = predict_rows(model, table, output, cost=cost)
     if output == "outlier_score":

@@ -75,9 +75,9 @@ def validate_label_count(row_count: int, labels: Sized) -> None:
 
 def read_class_indices(classes: Labels, y: Any, row_count: int) -> Int[np.ndarray, "N"]:
     """Return the index of each row's label among the sorted ``classes``."""
-    found, codes = find_classes(read_labels(y))
+    actual, codes = find_classes(read_labels(y))
     validate_label_count(row_count, codes)
-    return encode_labels(classes, found, "Pass rows of the classes that it was fitted on.")[codes]
+    return encode_labels(classes, actual, "Pass rows of the classes that it was fitted on.")[codes]
 
 
 def get_class_index(classes: Labels, label: Any) -> int:

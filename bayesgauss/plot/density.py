@@ -138,7 +138,7 @@ def densities(
     # A class that was declared but has no rows has no location yet.
     contours = {
         (index, rank): _compute_contour(get_members(plane.discriminant)[0], index, level)
-        for index in np.flatnonzero(plane.result.model.class_count).tolist()
+        for index in np.flatnonzero(plane.result.model.class_weight).tolist()
         for rank, level in enumerate(fractions)
     }
     ax = style.ensure_axes(ax)

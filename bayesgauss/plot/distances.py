@@ -12,7 +12,7 @@ from scipy import stats
 from bayesgauss.core.discriminant import Discriminant
 from bayesgauss.core.features import map_features
 from bayesgauss.core.scoring import (
-    Precautions,
+    ScoringOptions,
     compute_component_log_densities,
     compute_row_distances,
 )
@@ -37,7 +37,7 @@ def _compute_distances(
     components = labels.astype(int)
     X = X.astype(float) if model.features is None else map_features(model.features, X)[0]
     distances = compute_row_distances(
-        model.scorer, np.where(discriminant.active, X, 0), Precautions(True)
+        model.scorer, np.where(discriminant.active, X, 0), ScoringOptions(True)
     )
     if discriminant.log_weight is not None:
         # Drawn by responsibility. Taking the most probable one would truncate the tails.

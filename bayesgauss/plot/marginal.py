@@ -16,7 +16,7 @@ from bayesgauss.core.discriminant import Discriminant, StackedDiscriminant, get_
 from bayesgauss.core.features import FeatureMap
 from bayesgauss.core.scoring import (
     OUTPUTS,
-    Precautions,
+    ScoringOptions,
     compute_observed_fraction,
     interpolate_temperature,
     prepare_any_scorer,
@@ -92,5 +92,5 @@ def score_points(
     padding = (0, 0), (0, members[0].column_count - 2)  # the categorical columns are missing
     X = np.pad(points.reshape(-1, 2), padding, constant_values=np.nan)
     blocks = split_rows(len(X), max(member.mean.size for member in members))
-    scores = np.concatenate([OUTPUTS[output](scorer, X[b], Precautions(True)) for b in blocks])
+    scores = np.concatenate([OUTPUTS[output](scorer, X[b], ScoringOptions(True)) for b in blocks])
     return scores.reshape(*points.shape[:-1], *scores.shape[1:])

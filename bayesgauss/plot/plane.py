@@ -157,7 +157,7 @@ class Plane:
 def marginalize_draws(plane: Plane, posterior: Any, max_count: int) -> list[AnyDiscriminant]:
     """Return the classifiers of up to ``max_count`` evenly spaced draws, on ``plane.pair``."""
     # These load xarray, which the other plots do not need.
-    from bayesgauss.inference.draws import create_discriminant, read_parameters
+    from bayesgauss.inference.draws import convert_draws_to_discriminant, read_parameters
     from bayesgauss.inference.export import convert_labels, get_column_names, read_posterior_groups
 
     validate_integer("draws", max_count, 1)
@@ -184,4 +184,4 @@ def marginalize_draws(plane: Plane, posterior: Any, max_count: int) -> list[AnyD
     )
     draw_count = len(parameters.mean)
     indices = np.linspace(0, draw_count - 1, min(max_count, draw_count)).astype(int).tolist()
-    return [create_discriminant(parameters.select_draws(index)) for index in indices]
+    return [convert_draws_to_discriminant(parameters.select_draws(index)) for index in indices]

@@ -92,7 +92,7 @@ def canonical(model: Any, X: Any, y: Any = None, *, ax: Axes | None = None) -> A
         style.label_axes(ax, titles[0], "Rows")
     else:
         entries = style.draw_points(ax, coordinates[:, :2], labels, result.classes)
-        present = np.flatnonzero(result.model.class_count).tolist()
+        present = np.flatnonzero(result.model.class_weight).tolist()
         means = (axes.location @ axes.scalings)[present, :2]
         ax.plot(*means.T, path_effects=style.OUTLINE_EFFECT, zorder=6, **_MEAN_STYLE)
         for index, mean in zip(present, means, strict=True):

@@ -64,7 +64,7 @@ def frame(tmp_path, monkeypatch):
     return frame
 
 
-def assert_predicts_like(table, model, X):
+def assert_same_predictions(table, model, X):
     assert table["predicted"].tolist() == [str(label) for label in model.predict(X)]
     probabilities = table[[f"p_{label}" for label in model.classes_]]
     np.testing.assert_allclose(probabilities, model.predict_proba(X), rtol=1e-9, atol=1e-300)
@@ -92,7 +92,7 @@ def test_fit_then_predict_equals_the_library(run, frame, options, expected):
     assert result.err == ""
     assert result.table["id"].tolist() == frame["id"].tolist()
     expected.fit(frame[FEATURES], frame["kind"])
-    assert_predicts_like(result.table, expected, frame[FEATURES])
+    assert_same_predictions(result.table, expected, frame[FEATURES])
 
 
 def test_compare_prints_saves_and_plots_library_scores(run, frame, tmp_path):
@@ -136,28 +136,28 @@ def test_predict_matches_columns_by_name_across_batches(run, frame, monkeypatch)
         assert run("predict", "ml.model", name, "--id", "name", "-o", "out.csv") == (0, "", "")
         table = read_output("out.csv")
         assert table["name"].tolist() == frame["id"].tolist()
-        assert_predicts_like(table, bg.load("ml.model"), frame[FEATURES])
+        assert_same_predictions(table, bg.load("ml.model"), frame[FEATURES])
 
 
-def test_a_feature_ignored_by_predict_is_marginalised(run, frame):
+def test_a_feature_ignored_by_predict_is_marginalized(run, frame):
     frame.drop(columns="c").to_csv("three.csv", index=False)
     X = frame[["a", "b", "d"]]
     table = run("predict", "ml.model", "three.csv", "--ignore", "c").table
-    assert_predicts_like(table, bg.GaussianClassifier().fit(X, frame["kind"]), X)
+    assert_same_predictions(table, bg.GaussianClassifier().fit(X, frame["kind"]), X)
 
 
 def test_models_fitted_without_text_column_names(run, frame):
     X, y = frame[FEATURES].to_numpy(), np.arange(150) // 50 - 1
     model = bg.GaussianClassifier().fit(X, y)
     bg.save(model, "m")
-    assert_predicts_like(run("predict", "m", "data.csv", "--ignore", "kind").table, model, X)
+    assert_same_predictions(run("predict", "m", "data.csv", "--ignore", "kind").table, model, X)
     assert "takes 4 columns in order" in run("predict", "m", "data.csv").err
     np.savetxt("no_header.csv", X, delimiter=",")
     assert "Add a line of column names" in run("predict", "m", "no_header.csv").err
 
     bg.save(bg.GaussianClassifier().fit(pd.DataFrame(X), y), "m")
     pd.DataFrame(X).iloc[:, ::-1].to_csv("numbered.csv")
-    assert_predicts_like(run("predict", "m", "numbered.csv").table, model, X)
+    assert_same_predictions(run("predict", "m", "numbered.csv").table, model, X)
 
 
 def test_labels_ids_and_names_stay_text_with_formulas_escaped(run, tmp_path):
@@ -267,14 +267,14 @@ def test_predict_memory_is_bounded(run, tmp_path, monkeypatch):
 def test_predict_writes_one_row_per_record(run, frame, name):
     X = frame[FEATURES].reindex([-1, 0, -1, 60, 120])
     (X.to_csv if name.endswith("csv") else X.to_excel)(name, index=False)
-    assert_predicts_like(run("predict", "ml.model", name).table, bg.load("ml.model"), X)
+    assert_same_predictions(run("predict", "ml.model", name).table, bg.load("ml.model"), X)
 
 
 def test_predict_reads_a_blank_line_as_missing_in_a_file_of_one_column(run, frame, tmp_path):
     run("fit", "data.csv", "--features", "c", *FIT_ML, "m")
     (tmp_path / "new.csv").write_text('c\n1.5\n\n""\n6\n')
     X = pd.DataFrame({"c": [1.5, np.nan, np.nan, 6]})
-    assert_predicts_like(run("predict", "m", "new.csv").table, bg.load("m"), X)
+    assert_same_predictions(run("predict", "m", "new.csv").table, bg.load("m"), X)
 
 
 def test_predict_copies_a_parquet_index_and_uuids(run, frame):
@@ -298,12 +298,12 @@ def test_no_header_numbers_the_columns(run, frame):
     assert bg.load("m").feature_names_in_.tolist() == ["2", "3", "4", "5"]
     X = frame[FEATURES].to_numpy()[:, ::-1]
     table = run("predict", "m", "train.data", "--no-header").table
-    assert_predicts_like(table, bg.GaussianClassifier().fit(X, y), X)
+    assert_same_predictions(table, bg.GaussianClassifier().fit(X, y), X)
 
     frame[FEATURES].to_csv("new.data", header=False, index=False)
     assert "--no-header" in run("predict", "ml.model", "new.data").err
     table = run("predict", "ml.model", "new.data", "--no-header").table
-    assert_predicts_like(table, bg.load("ml.model"), frame[FEATURES])
+    assert_same_predictions(table, bg.load("ml.model"), frame[FEATURES])
 
 
 def test_features_and_drop_unlabeled_select_the_training_data(run, frame):
@@ -359,10 +359,10 @@ def test_text_columns_and_missing_values_need_no_option(run, penguins):
     X.loc[[5, 6], "island"] = "Torgersen"
     X.to_csv("new.csv", index=False)
     result, model = run("predict", "m", "new.csv"), bg.load("m")
-    assert_predicts_like(result.table, model, X)
+    assert_same_predictions(result.table, model, X)
     assert result.err.count("\n") == 1 and "'island' has values absent from training" in result.err
     table = run("predict", "m", "new.csv", "--ignore", "island").table
-    assert_predicts_like(table, model, X.assign(island=None))
+    assert_same_predictions(table, model, X.assign(island=None))
 
 
 @pytest.mark.parametrize("levels", [[1, 2], [1.0, 2.5], [False, True], ["01", "1"]], ids=str)
@@ -380,7 +380,7 @@ def test_predict_matches_levels_of_any_type_by_their_text(run, frame, levels, ha
         for name in ("new.csv", "new.parquet"):
             result = run("predict", "m", name)
             assert result.err == ""
-            assert_predicts_like(result.table, model, convert(rows))
+            assert_same_predictions(result.table, model, convert(rows))
 
 
 def test_each_identifier_column_gets_one_line(run, frame):
@@ -397,7 +397,7 @@ def test_groups_are_held_out_together_and_are_not_a_feature(run, frame):
     X, y, options = frame[FEATURES], frame["kind"], ["--label=kind", "--groups=id"]
     assert "4 features" in run("fit", "grouped.csv", *options, "--method=calibrated", "-om").err
     expected = bg.BayesianGaussianClassifier(calibrate=True).fit(X, y, groups=frame["id"])
-    assert_predicts_like(run("predict", "m", "grouped.csv").table, expected, X)
+    assert_same_predictions(run("predict", "m", "grouped.csv").table, expected, X)
 
     result = run("compare", "grouped.csv", *options, "--covariance-type=diag", "-os.csv")
     assert "Held out: 5-fold by group" in result.out
@@ -437,7 +437,7 @@ def test_predict_adds_sets_and_intervals(run, frame, monkeypatch):
     run("fit", "data.csv", "--label", "kind", "-o", "m")
     table = run("predict", "m", "data.csv", "--set", "0.99", "--interval", "0.8").table
     model, X = bg.load("m"), frame[FEATURES]
-    assert_predicts_like(table, model, X)
+    assert_same_predictions(table, model, X)
     assert list(table)[2::3] == ["p_setosa", "in_set_setosa", "lower_setosa", "upper_setosa"]
     np.testing.assert_array_equal(table.filter(like="in_set_"), model.predict_set(X, 0.99))
     assert_has_intervals(table, model.sample_posterior(random_state=0), X)

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from oracles import assert_same, assert_valid, fit_in_parts, ml_covariances, normalise
+from oracles import assert_same, assert_valid, fit_in_parts, ml_covariances, normalize
 from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
@@ -141,7 +141,7 @@ def test_a_distant_class_does_not_cancel_tied_discriminants(iris):
     X, y = iris
     for Z in (np.column_stack([X, y == 0]), X + 1000 * (y == 0)[:, None]):
         model = bg.GaussianClassifier("tied").fit(Z, y)
-        expected = normalise(model.predict_joint_log_proba(Z))
+        expected = normalize(model.predict_joint_log_proba(Z))
         assert_same(model.predict_proba(Z), expected, 1e-9)
         assert_same(
             fit_predict_proba(bg.GaussianClassifier("tied", dtype="float32"), Z, y), expected, 0.01

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import assert_same, fit_in_parts, gaussian_data, insert_missing_values
+from oracles import assert_same, fit_in_parts, insert_missing_values, simulate_gaussian_data
 from scipy import stats
 
 import bayesgauss as bg
@@ -12,7 +12,7 @@ from bayesgauss.fitting.summaries import accumulate
 @pytest.fixture(params=[(24, 4), (60, 10)], ids=["wide", "tall"])
 def data(request):
     row_count, class_count = request.param
-    X, _ = gaussian_data(row_count + 20, 40)
+    X, _ = simulate_gaussian_data(row_count + 20, 40)
     X[:, 3] = 7
     y = np.arange(row_count) % class_count
     return X[20:] + np.eye(class_count, 40, 5)[y] * 3, y, X[:20]
@@ -56,7 +56,7 @@ def test_low_rank_samples_follow_the_dense_density(monkeypatch, data):
 
 
 def test_stream_becomes_dense_as_it_grows(monkeypatch):
-    X, y = gaussian_data(200, 40)
+    X, y = simulate_gaussian_data(200, 40)
     expected = bg.BayesianGaussianClassifier().fit(X, y).predict_proba(X)
     monkeypatch.setattr(accumulate, "MIN_LOW_RANK_ENTRIES", 1)
     model = bg.BayesianGaussianClassifier().partial_fit(X[:15], y[:15])

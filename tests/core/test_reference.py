@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from oracles import (
     assert_same,
-    gaussian_data,
+    create_prior,
     ml_covariances,
     ml_log_joint,
-    normalise,
+    normalize,
     predictive_log_joint,
     refit_without_each,
-    some_prior,
+    simulate_gaussian_data,
 )
 from scipy import stats
 from scipy.special import logsumexp
@@ -57,12 +57,12 @@ def test_published_figures(shared_data, covariance_type, vowel_errors, smarket_t
 
 
 def test_maximum_likelihood_matches_scipy(covariance_type):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     model = bg.GaussianClassifier(covariance_type).fit(X, y)
     expected = ml_log_joint(X, y, X, covariance_type)
     assert_same(model.predict_joint_log_proba(X), expected, 1e-10)
-    assert_same(model.predict_proba(X), normalise(expected), 1e-12)
-    assert_same(model.predict_log_proba(X), np.log(normalise(expected)), 1e-10)
+    assert_same(model.predict_proba(X), normalize(expected), 1e-12)
+    assert_same(model.predict_log_proba(X), np.log(normalize(expected)), 1e-10)
     assert_same(model.score_samples(X), logsumexp(expected, axis=1), 1e-10)
     assert (model.predict(X) == expected.argmax(1)).all()
     dense = ml_covariances(X, y, covariance_type)
@@ -81,12 +81,12 @@ def test_maximum_likelihood_matches_scipy(covariance_type):
     [(40_000, 1, 2), (300, 3, 4), (2500, 40, 12), (1500, 200, 2)],
 )
 def test_every_kernel_shape_matches_scipy(covariance_type, n_rows, n_features, n_classes):
-    X, y = gaussian_data(n_rows, n_features, n_classes)
+    X, y = simulate_gaussian_data(n_rows, n_features, n_classes)
     expected = ml_log_joint(X, y, X, covariance_type)
     model = bg.GaussianClassifier(covariance_type).fit(X, y)
-    assert_same(model.predict_proba(X), normalise(expected), 1e-9)
+    assert_same(model.predict_proba(X), normalize(expected), 1e-9)
     if n_features == 40:
-        prior = some_prior(n_features)
+        prior = create_prior(n_features)
         bayes = bg.BayesianGaussianClassifier(covariance_type, prior).fit(X, y)
         expected = predictive_log_joint(X, y, X, covariance_type, prior, n_classes)
         assert_same(bayes.predict_joint_log_proba(X), expected, 1e-8)
@@ -102,8 +102,8 @@ def test_matches_scikit_learn(wine):
 
 
 def test_predictive_and_evidence_match_scipy(covariance_type):
-    X, y = gaussian_data()
-    prior = some_prior(5)
+    X, y = simulate_gaussian_data()
+    prior = create_prior(5)
     model = bg.BayesianGaussianClassifier(covariance_type, prior).fit(X, y)
     expected = predictive_log_joint(X, y, X, covariance_type, prior, 3)
     assert_same(model.predict_joint_log_proba(X), expected, 1e-10)
@@ -114,10 +114,10 @@ def test_predictive_and_evidence_match_scipy(covariance_type):
     assert model.log_evidence_ == pytest.approx(sequential, abs=1e-8)
 
 
-def test_a_constant_column_marginalises_an_explicit_prior(covariance_type):
-    X, y = gaussian_data()
+def test_a_constant_column_marginalizes_an_explicit_prior(covariance_type):
+    X, y = simulate_gaussian_data()
     X[:, 4] = 7
-    wide = some_prior(5)
+    wide = create_prior(5)
     scale = wide.scale[:4, :4] if covariance_type != "spherical" else np.diag(wide.scale).mean()
     narrow = bg.NIW(
         wide.mean[:4], wide.kappa, wide.df - (covariance_type in ("full", "tied")), scale
@@ -131,9 +131,9 @@ def test_a_constant_column_marginalises_an_explicit_prior(covariance_type):
     assert a.log_evidence_ == pytest.approx(b.log_evidence_, abs=1e-8)
 
 
-def test_posterior_mode_maximises_the_posterior_density(covariance_type):
-    X, y = gaussian_data()
-    prior = some_prior(5)
+def test_posterior_mode_maximizes_the_posterior_density(covariance_type):
+    X, y = simulate_gaussian_data()
+    prior = create_prior(5)
     mode = bg.BayesianGaussianClassifier(covariance_type, prior).fit(X, y).posterior_mode()
 
     def compute_log_posterior(factor):
@@ -157,18 +157,18 @@ def test_posterior_mode_maximises_the_posterior_density(covariance_type):
 @pytest.mark.parametrize("class_prior", [None, [0.2, 0.5, 0.3]])
 @pytest.mark.parametrize("method", ["ML", "predictive", "mode"])
 def test_leave_one_out_equals_refitting(covariance_type, method, class_prior):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     model = bg.GaussianClassifier(covariance_type, class_prior)
     if method != "ML":
         model = bg.BayesianGaussianClassifier(
-            covariance_type, some_prior(5), class_prior, point_estimate=method == "mode"
+            covariance_type, create_prior(5), class_prior, point_estimate=method == "mode"
         )
     closed_form = model.fit(X, y).loo_proba(X, y)
     assert_same(closed_form, refit_without_each(model, X, y, range(len(y))), 1e-10)
 
 
 def test_leave_one_out_takes_the_row_out_of_the_automatic_prior(covariance_type):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     result = bg.BayesianGaussianClassifier(covariance_type).fit(X, y).fit_result_
     model = bg.BayesianGaussianClassifier(covariance_type)
     # A search may leave the pooled covariance out of the prior, and with it what is tested here.
@@ -207,8 +207,8 @@ def test_leave_one_out_is_not_optimistic_on_noise():
     assert np.mean(proba.argmax(1) == y) < 0.7
 
 
-def test_leave_one_out_with_a_floor_or_a_lone_value():
-    X, y = gaussian_data()
+def test_leave_one_out_with_a_floor_or_a_singleton_value():
+    X, y = simulate_gaussian_data()
     X[:, 4] = X[:, 0] + X[:, 1]
     model = bg.GaussianClassifier()
     assert_same(
@@ -226,18 +226,18 @@ def test_maximum_likelihood_leave_one_out_equals_refitting_on_wide_data(covarian
 
 
 def test_leave_one_out_of_a_one_row_class(covariance_type):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     y[0] = 2
     y[1:] = np.minimum(y[1:], 1)
     assert bg.GaussianClassifier(covariance_type).fit(X, y).loo_proba(X, y)[0, 2] == 0
-    prior = some_prior(5)
+    prior = create_prior(5)
     proba = bg.BayesianGaussianClassifier(covariance_type, prior).fit(X, y).loo_proba(X, y)
     expected = predictive_log_joint(X[1:], y[1:], X[:1], covariance_type, prior, 3)
-    assert_same(proba[:1], normalise(expected), 1e-10)
+    assert_same(proba[:1], normalize(expected), 1e-10)
 
 
 def test_samples_follow_the_model(create_classifier):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     model = create_classifier().fit(X, y)
     X_new, y_new = model.sample(40_000, random_state=0)
     assert_same(np.bincount(y_new) / len(y_new), model.class_prior_, 0.01)
@@ -248,7 +248,7 @@ def test_samples_follow_the_model(create_classifier):
 
 
 def test_atypicality_is_uniform_over_new_rows(create_classifier):
-    X, y = gaussian_data(4000)
+    X, y = simulate_gaussian_data(4000)
     model, X_new = create_classifier().fit(X[:3000], y[:3000]), X[3000:]
     assert stats.kstest(model.atypicality(X_new), "uniform").statistic < 0.06
     assert model.atypicality(X[:1] + 30)[0] > 0.9999

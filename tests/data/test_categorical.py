@@ -6,7 +6,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from oracles import assert_same, gaussian_data, normalise, some_prior
+from oracles import assert_same, create_prior, normalize, simulate_gaussian_data
 from scipy.special import gammaln
 from sklearn.base import clone
 from sklearn.metrics import log_loss
@@ -19,7 +19,7 @@ LEVELS = np.array(["blue", "green", "red"])
 
 def create_table(row_count=90):
     """Return a frame of two numeric and two text columns, its level codes and its labels."""
-    X, y = gaussian_data(row_count, 2)
+    X, y = simulate_gaussian_data(row_count, 2)
     codes = np.random.default_rng(1).binomial([2, 1], 0.25 + 0.25 * y[:, None])
     columns = {
         "a": X[:, 0],
@@ -34,7 +34,7 @@ def create_table(row_count=90):
 def model(create_classifier):
     """Each classifier, with a prior that does not depend on the rows."""
     return create_classifier(
-        **{"prior": some_prior(4)} if hasattr(create_classifier(), "prior") else {}
+        **{"prior": create_prior(4)} if hasattr(create_classifier(), "prior") else {}
     )
 
 
@@ -47,11 +47,11 @@ def test_categorical_factor_matches_scikit_learn(covariance_type):
         assert_same(alone.predict_proba(frame[["color", "tone"]]), peer.predict_proba(codes), 1e-9)
     expected = numeric.predict_log_proba(frame[["a", "b"]]) + peer.predict_log_proba(codes)
     actual = bg.GaussianClassifier(covariance_type).fit(frame, y).predict_proba(frame)
-    assert_same(actual, normalise(expected - np.log(numeric.class_prior_)), 1e-9)
+    assert_same(actual, normalize(expected - np.log(numeric.class_prior_)), 1e-9)
 
 
 @pytest.mark.parametrize("value", [None, np.nan, "purple"])
-def test_missing_or_unseen_level_is_marginalised(value):
+def test_missing_or_unseen_level_is_marginalized(value):
     frame, _, y = create_table()
     reduced = frame.drop(columns="color")
     expected = bg.GaussianClassifier().fit(reduced, y).predict_proba(reduced)

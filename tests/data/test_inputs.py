@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from oracles import assert_same, assert_valid, fit_in_parts, gaussian_data
+from oracles import assert_same, assert_valid, fit_in_parts, simulate_gaussian_data
 
 import bayesgauss as bg
 
@@ -154,7 +154,7 @@ def test_leave_one_out_rejects_other_rows(iris):
 
 
 def test_leave_one_out_rejects_rows_that_contradict_the_statistics(create_classifier, fit_method):
-    X, y = gaussian_data(2400)
+    X, y = simulate_gaussian_data(2400)
     weight, model = 1.0 + np.arange(2400) % 2, create_classifier()
     model = fit_in_parts(model, fit_method, X, y, weight)
     means = np.array([np.average(X[y == k], 0, weight[y == k]) for k in range(3)])[y]

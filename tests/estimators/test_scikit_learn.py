@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from oracles import assert_same, assert_valid, gaussian_data, some_prior
+from oracles import assert_same, assert_valid, create_prior, simulate_gaussian_data
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.ensemble import BaggingClassifier
@@ -19,7 +19,7 @@ CONJUGATE = [bg.GaussianClassifier(), bg.BayesianGaussianClassifier()]
 FLEXIBLE = [bg.BayesianMixtureClassifier(), bg.AutoGaussianClassifier()]
 CLASSIFIERS = [*CONJUGATE, *(pytest.param(each, marks=pytest.mark.slow) for each in FLEXIBLE)]
 
-X, y = gaussian_data()
+X, y = simulate_gaussian_data()
 GROUPS = np.arange(len(X)) // 6
 
 
@@ -56,7 +56,7 @@ def test_column_name_checks(estimator, check):
 def test_pickle_and_clone(create_classifier, iris):
     X, y = iris[0] + 1e6, iris[1]
     model = create_classifier(
-        **{"prior": some_prior(4)} if hasattr(create_classifier(), "prior") else {}
+        **{"prior": create_prior(4)} if hasattr(create_classifier(), "prior") else {}
     ).fit(X, y)
     expected = model.predict_proba(X)
     assert (pickle.loads(pickle.dumps(model)).predict_proba(X) == expected).all()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from oracles import assert_same, gaussian_data
+from oracles import assert_same, simulate_gaussian_data
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.metrics import balanced_accuracy_score, brier_score_loss, log_loss, roc_auc_score
 from sklearn.model_selection import GroupKFold, RepeatedStratifiedKFold, cross_val_predict
@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 import bayesgauss as bg
 from bayesgauss.evaluation.metrics import estimate_means, score_decisions, score_probabilities
 
-X, y = gaussian_data()
+X, y = simulate_gaussian_data()
 
 
 def assert_row(row, proba, y_true):

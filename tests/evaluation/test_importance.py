@@ -5,18 +5,18 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import assert_same, gaussian_data, some_prior
+from oracles import assert_same, create_prior, simulate_gaussian_data
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 
 import bayesgauss as bg
 
-X, y = gaussian_data(n_rows=60, n_features=3)
+X, y = simulate_gaussian_data(n_rows=60, n_features=3)
 
 
 def compute_increases(model, rows, labels):
     """Return each row's increase in log loss without each feature, by plain prediction."""
-    variants = [rows, *(np.where(hidden, np.nan, rows) for hidden in np.eye(rows.shape[1]))]
+    variants = [rows, *(np.where(masked, np.nan, rows) for masked in np.eye(rows.shape[1]))]
     losses = np.array([-model.predict_log_proba(x)[range(len(x)), labels] for x in variants])
     return (losses[1:] - losses[0]).T
 
@@ -36,14 +36,14 @@ def create_planted_table(row_count, seed=0):
 def test_importance_equals_refitting_without_each_row(covariance_type, is_bayesian):
     model = bg.GaussianClassifier(covariance_type)
     if is_bayesian:
-        model = bg.BayesianGaussianClassifier(covariance_type, some_prior(3))
+        model = bg.BayesianGaussianClassifier(covariance_type, create_prior(3))
     table = bg.feature_importance(clone(model).fit(X, y), X, y).sort_index()
     increases = pd.DataFrame(
         compute_increases(model.fit(np.delete(X, i, 0), np.delete(y, i)), X[[i]], y[[i]])[0]
         for i in range(len(X))
     )
     assert (table["held_out"] == "leave-one-out").all()
-    # A spherical variance depends on the hidden value too, but its downdate cannot see that one.
+    # A spherical variance depends on the masked value too, but its downdate cannot see that one.
     tolerance = 0.02 if covariance_type == "spherical" else 1e-9
     assert_same(table["importance"], increases.mean(), tolerance)
     assert_same(table["importance_se"], increases.sem(), tolerance)
@@ -57,8 +57,8 @@ def test_new_rows_are_predicted():
     assert table["importance"].is_monotonic_decreasing
     assert_same(table.sort_index()["importance"], increases.mean(), 1e-12)
     assert_same(table.sort_index()["importance_se"], increases.sem(), 1e-12)
-    hidden = np.c_[np.full(20, np.nan), X[40:, 1:]]
-    expected = model.score(X[40:], y[40:]) - model.score(hidden, y[40:])
+    masked = np.c_[np.full(20, np.nan), X[40:, 1:]]
+    expected = model.score(X[40:], y[40:]) - model.score(masked, y[40:])
     assert table.loc[0, "error_increase"] == pytest.approx(expected)
 
 

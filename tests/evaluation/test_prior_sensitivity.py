@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from oracles import assert_same, gaussian_data, some_prior
+from oracles import assert_same, create_prior, simulate_gaussian_data
 
 import bayesgauss as bg
 
-X, y = gaussian_data()
+X, y = simulate_gaussian_data()
 
 
 def test_prior_sensitivity_equals_refitting():
-    prior = some_prior(5)
+    prior = create_prior(5)
     model = bg.BayesianGaussianClassifier(prior=prior).fit(X, y)
     stronger = bg.NIW(prior.mean, 10 * prior.kappa, 6 + 10 * (prior.df - 6), 10 * prior.scale)
     refit = bg.BayesianGaussianClassifier(prior=stronger).fit(X, y)

@@ -7,7 +7,7 @@ import textwrap
 import jax
 import numpy as np
 import pytest
-from oracles import assert_same, gaussian_data, some_prior
+from oracles import assert_same, create_prior, simulate_gaussian_data
 
 import bayesgauss as bg
 from bayesgauss.backend.compilation import compile_kernel
@@ -16,7 +16,7 @@ from bayesgauss.fitting.summaries import accumulate, summary
 from bayesgauss.fitting.summaries.reservoir import Reservoir
 
 FEATURE_COUNT = 7
-X, y = gaussian_data()
+X, y = simulate_gaussian_data()
 PREDICTION_METHODS = [
     "predict",
     "predict_proba",
@@ -54,7 +54,7 @@ def host_reads(monkeypatch):
 
 def create_table(variant):
     """Return rows, labels, estimator parameters and further arguments of fit."""
-    rows, labels = gaussian_data(90, FEATURE_COUNT)
+    rows, labels = simulate_gaussian_data(90, FEATURE_COUNT)
     rng, parameters, arguments = np.random.default_rng(0), {}, {}
     if "categorical" in variant:
         rows[:, 2] = 10 * ((labels + (rng.random(90) < 0.3)) % 3) - 5
@@ -124,7 +124,7 @@ def test_mixture_of_more_rows_than_its_sample(host_reads, monkeypatch):
 @pytest.mark.parametrize("model", [bg.GaussianClassifier(), bg.BayesianGaussianClassifier()])
 def test_only_the_sample_of_complete_rows_leaves_the_device(model, host_reads, monkeypatch):
     monkeypatch.setattr(summary, "get_sample_size", lambda *_: 64)
-    rows, labels = gaussian_data(2000, FEATURE_COUNT)
+    rows, labels = simulate_gaussian_data(2000, FEATURE_COUNT)
     with jax.enable_x64(True), jax.transfer_guard("disallow"):
         model.fit(rows := jax.device_put(rows), labels)
         for name in PREDICTION_METHODS:
@@ -237,7 +237,7 @@ def test_infinity_is_named_by_row_and_column():
 @pytest.mark.slow
 def test_device_checks_isolated_and_singleton_values():
     rows = np.c_[X, np.arange(90) == 7]
-    model = bg.BayesianGaussianClassifier(prior=some_prior(6)).fit(rows, y)
+    model = bg.BayesianGaussianClassifier(prior=create_prior(6)).fit(rows, y)
     with jax.enable_x64(True):
         proba = np.asarray(model.loo_proba(jax.device_put(rows), y))
         assert_same(proba, model.loo_proba(rows, y), 1e-10)

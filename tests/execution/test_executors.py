@@ -3,14 +3,14 @@
 import jax
 import numpy as np
 import pytest
-from oracles import assert_same, compute_logits_by_row, gaussian_data, normalise
+from oracles import assert_same, compute_logits_by_row, normalize, simulate_gaussian_data
 
 import bayesgauss as bg
 from bayesgauss.execution import executors
 from bayesgauss.fitting.summaries import accumulate
 from bayesgauss.model import prediction
 
-X, y = gaussian_data()
+X, y = simulate_gaussian_data()
 
 
 @pytest.fixture(params=["eager", "chunked", "device"])
@@ -40,7 +40,7 @@ def predict_on_executor(request, monkeypatch):
 
 
 def assert_matches_formula(predict_on_executor, model, rows):
-    expected = normalise(compute_logits_by_row(model.discriminant_, rows))
+    expected = normalize(compute_logits_by_row(model.discriminant_, rows))
     assert_same(predict_on_executor(model.predict_proba, rows), expected, 1e-12)
 
 
@@ -58,7 +58,7 @@ def test_low_rank_form(predict_on_executor, monkeypatch):
 
 @pytest.fixture(scope="module", params=["mixture", "stack"])
 def flexible_model(request):
-    rows, labels = gaussian_data(200)
+    rows, labels = simulate_gaussian_data(200)
     model = bg.BayesianMixtureClassifier(2, 5, "asinh", max_em_steps=4)
     return (model if request.param == "mixture" else bg.AutoGaussianClassifier()).fit(
         np.exp(rows / 2), labels

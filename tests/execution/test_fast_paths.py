@@ -3,27 +3,27 @@
 import jax
 import numpy as np
 import pytest
-from oracles import assert_same, gaussian_data
+from oracles import assert_same, simulate_gaussian_data
 
 import bayesgauss as bg
 from bayesgauss.backend import load_jax_backend
 from bayesgauss.fitting.summaries import accumulate
 
 
-def test_the_vectorised_logarithm_is_exact_to_rounding():
+def test_the_vectorized_logarithm_is_exact_to_rounding():
     log1p = load_jax_backend().fast_log1p
     sizes = np.geomspace(1e-300, 1e300, 5000)
     x = np.concatenate([sizes, -sizes[sizes < 1], np.linspace(-1 + 1e-12, 3, 5000), [0]])
     with jax.enable_x64(True):
-        found, slope = jax.jit(lambda x: jax.jvp(log1p, (x,), (1 + 0 * x,)))(x)
+        actual, slope = jax.jit(lambda x: jax.jvp(log1p, (x,), (1 + 0 * x,)))(x)
         unbounded = jax.jit(log1p)(np.repeat([np.inf, np.nan], 500))
-    np.testing.assert_allclose(found, np.log1p(x), rtol=1e-15)
+    np.testing.assert_allclose(actual, np.log1p(x), rtol=1e-15)
     np.testing.assert_allclose(slope, 1 / (1 + x), rtol=1e-15)
     assert not np.isfinite(unbounded).any()
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
-def test_uneven_classes_are_summarised_across_blocks_and_threads(covariance_type, monkeypatch):
+def test_uneven_classes_are_summarized_across_blocks_and_threads(covariance_type, monkeypatch):
     monkeypatch.setattr(accumulate, "_SORTED_ROW_COUNT", 50_000)
     rng = np.random.default_rng(0)
     y = rng.permutation(np.repeat(np.arange(40), [60_000, 1, 512, 513, *range(10, 370, 10)]))
@@ -44,7 +44,7 @@ def test_uneven_classes_are_summarised_across_blocks_and_threads(covariance_type
 
 
 def test_stream_with_late_classes_chooses_the_prior_of_one_fit():
-    X, y = gaussian_data(700)
+    X, y = simulate_gaussian_data(700)
     streamed = bg.BayesianGaussianClassifier().partial_fit(X[y == 0], y[y == 0])
     streamed.partial_fit(X[y > 0], y[y > 0])
     assert streamed.shrinkage_ == bg.BayesianGaussianClassifier().fit(X, y).shrinkage_

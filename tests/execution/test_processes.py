@@ -7,7 +7,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from oracles import gaussian_data, insert_missing_values
+from oracles import insert_missing_values, simulate_gaussian_data
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import bayesgauss as bg
@@ -34,7 +34,7 @@ def test_small_fits_import_no_heavy_library():
 
 
 def test_concurrent_fits_leave_blas_limits_intact():
-    X, y = gaussian_data(300, 20)
+    X, y = simulate_gaussian_data(300, 20)
 
     def fit_model(_=None):
         return bg.BayesianGaussianClassifier().fit(X, y)
@@ -100,7 +100,7 @@ def test_ten_thousand_classes_fit_in_500_megabytes():
     ("is_terminal", "delay", "is_shown"), [(True, 0, True), (True, 600, False), (False, 0, False)]
 )
 def test_progress_bar_appears_in_long_fits_on_a_terminal(monkeypatch, is_terminal, delay, is_shown):
-    stream, (X, y) = io.StringIO(), gaussian_data()
+    stream, (X, y) = io.StringIO(), simulate_gaussian_data()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(progress, "DELAY_SECONDS", delay)

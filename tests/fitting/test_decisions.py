@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import assert_same, fit_in_parts, gaussian_data, some_prior
+from oracles import assert_same, create_prior, fit_in_parts, simulate_gaussian_data
 from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.metrics import brier_score_loss, log_loss
@@ -11,7 +11,7 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 import bayesgauss as bg
 
-X, y = gaussian_data()
+X, y = simulate_gaussian_data()
 
 
 def test_calibration_undoes_counting_a_column_five_times():
@@ -96,7 +96,7 @@ def test_extreme_rows_do_not_set_the_temperature(covariance_type, fit_method):
 
 
 def test_sets_and_atypicality_are_calibrated_on_skewed_data(create_classifier, fit_method):
-    rows, labels = gaussian_data(4500)
+    rows, labels = simulate_gaussian_data(4500)
     rows = np.exp(rows / 1.5)
     model = fit_in_parts(create_classifier(), fit_method, rows[:1500], labels[:1500])
     assert 0.004 < np.mean(model.atypicality(rows[1500:]) > 0.99) < 0.02
@@ -120,7 +120,7 @@ def test_atypicality_false_positive_rate_on_wide_data(create_classifier):
 
 
 def test_sets_and_frequencies_follow_a_shift_despite_wrong_densities(create_classifier):
-    rows, labels = gaussian_data(56_000)
+    rows, labels = simulate_gaussian_data(56_000)
     rows, prior = np.exp(rows / 1.5 + labels[:, None] / 3), np.array([0.6, 0.3, 0.1])
     probability = (prior / np.bincount(labels))[labels[:16_000]]
     new = np.random.default_rng(0).choice(16_000, 8000, p=probability / probability.sum())
@@ -159,7 +159,7 @@ def test_a_level_beyond_the_held_out_rows_gives_full_sets():
     ],
 )
 def test_groups_lower_the_log_loss_on_new_subjects(model):
-    rng, (subjects, labels) = np.random.default_rng(0), gaussian_data(640, 10, 2)
+    rng, (subjects, labels) = np.random.default_rng(0), simulate_gaussian_data(640, 10, 2)
     groups = np.arange(40).repeat(10)
     rows = subjects[groups] + 0.1 * rng.normal(size=(400, 10))
     without, with_groups = (
@@ -174,7 +174,7 @@ def test_groups_lower_the_log_loss_on_new_subjects(model):
 def test_leave_one_out_with_groups_equals_refitting(create_classifier):
     groups = np.arange(90) % 5
     model = create_classifier(
-        **{"prior": some_prior(5)} if hasattr(create_classifier(), "prior") else {}
+        **{"prior": create_prior(5)} if hasattr(create_classifier(), "prior") else {}
     )
     expected = cross_val_predict(model, X, y, cv=PredefinedSplit(groups), method="predict_proba")
     assert_same(model.fit(X, y, groups=groups).loo_proba(X, y, groups=groups), expected, 1e-10)

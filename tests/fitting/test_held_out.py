@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import assert_same, gaussian_data, insert_missing_values
+from oracles import assert_same, insert_missing_values, simulate_gaussian_data
 from sklearn.metrics import log_loss
 
 import bayesgauss as bg
@@ -94,7 +94,7 @@ def test_self_reported_scores_are_at_chance_on_noise(classifier, shape):
 
 @pytest.mark.parametrize("classifier", FLEXIBLE)
 def test_every_consumer_reads_the_same_scores(classifier):
-    X, y = gaussian_data(150)
+    X, y = simulate_gaussian_data(150)
     model = classifier(class_prior=[0.2, 0.3, 0.5]).fit(X := np.c_[np.exp(X), np.ones(150)], y)
     held_out = model.loo_proba(X, y)
     assert model.summary().model.loc["held_out_error", "value"] == pytest.approx(

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from oracles import assert_same, assert_valid, fit_in_parts, gaussian_data
+from oracles import assert_same, assert_valid, fit_in_parts, simulate_gaussian_data
 
 import bayesgauss as bg
 
@@ -50,7 +50,7 @@ def test_sentinel_in_a_small_class(create_classifier, iris, sentinel, columns, c
     [bg.GaussianClassifier("tied"), bg.BayesianMixtureClassifier(), bg.AutoGaussianClassifier()],
 )
 def test_isolated_values_equal_missing_ones_in_fit_and_prediction(model, weight):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     incomplete, coded = X.copy(), X.copy()
     incomplete[:12, 2], coded[:12, 2] = np.nan, [-99_999, 88_888, 99_999] * 4
     expected = model.fit(incomplete, y, weight).predict_proba(incomplete)
@@ -61,7 +61,7 @@ def test_isolated_values_equal_missing_ones_in_fit_and_prediction(model, weight)
 
 
 def test_rare_code_in_a_rating_is_isolated():
-    X, y = gaussian_data(300)
+    X, y = simulate_gaussian_data(300)
     X[:, 0] = np.arange(300) % 5
     X[[7, 90], 0] = 999
     with expect_warning("row 7,"):
@@ -80,7 +80,7 @@ def test_sentinel_outside_the_sample_does_not_harm_the_stack():
 
 @pytest.mark.parametrize("position", [0, 5, 40])
 def test_stream_of_single_rows_leaves_out_the_isolated_one(covariance_type, position):
-    X, y = gaussian_data(60)
+    X, y = simulate_gaussian_data(60)
     expected = bg.GaussianClassifier(covariance_type).fit(
         np.delete(X, position, 0), np.delete(y, position)
     )
@@ -158,7 +158,7 @@ def test_value_that_a_later_class_shares_is_signal():
 
 @pytest.mark.parametrize("dtypes", [("float64", "float32"), ("float32", "float64")])
 def test_isolated_value_matches_in_either_precision(dtypes):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     X[5, 1] = -9999.9
     with expect_warning("row 5,"):
         model = bg.GaussianClassifier().fit(X.astype(dtypes[0]), y)
@@ -167,7 +167,7 @@ def test_isolated_value_matches_in_either_precision(dtypes):
 
 
 def test_uncertainty_takes_an_isolated_value_as_missing():
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     X[5, 1] = -99_999
     with expect_warning("row 5,"):
         model = bg.BayesianGaussianClassifier().partial_fit(X, y)

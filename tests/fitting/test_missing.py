@@ -5,12 +5,12 @@ import pytest
 from oracles import (
     assert_same,
     assert_valid,
-    gaussian_data,
+    create_prior,
     insert_missing_values,
     ml_covariances,
     predictive_log_joint,
     refit_without_each,
-    some_prior,
+    simulate_gaussian_data,
 )
 from scipy import optimize, stats
 from sklearn.datasets import load_breast_cancer
@@ -35,7 +35,7 @@ def compute_observed_log_density(X, mean, covariance):
 
 @pytest.mark.parametrize("n_features", [12, 40])
 def test_gaussian_marginals_match_scipy(covariance_type, n_features):
-    X, y = gaussian_data(600, n_features)
+    X, y = simulate_gaussian_data(600, n_features)
     model = bg.GaussianClassifier(covariance_type).fit(X, y)
     incomplete = insert_missing_values(X[:100], np.linspace(0, 1, 100)[:, None])
     expected = [
@@ -47,9 +47,9 @@ def test_gaussian_marginals_match_scipy(covariance_type, n_features):
 
 
 def test_a_student_marginal_keeps_its_df(covariance_type):
-    X, y = gaussian_data()
-    model = bg.BayesianGaussianClassifier(covariance_type, some_prior(5)).fit(X, y)
-    expected = predictive_log_joint(X, y, X, covariance_type, some_prior(5), 3, keep=[0, 2, 3])
+    X, y = simulate_gaussian_data()
+    model = bg.BayesianGaussianClassifier(covariance_type, create_prior(5)).fit(X, y)
+    expected = predictive_log_joint(X, y, X, covariance_type, create_prior(5), 3, keep=[0, 2, 3])
     X[:, [1, 4]] = np.nan
     assert_same(model.predict_joint_log_proba(X), expected, 1e-10)
 
@@ -61,12 +61,12 @@ def test_a_marginal_is_not_a_conditional():
 
 
 def test_an_empty_row_gets_the_class_priors(create_classifier):
-    model = create_classifier().fit(*gaussian_data())
+    model = create_classifier().fit(*simulate_gaussian_data())
     assert_same(model.predict_proba([[np.nan] * 5])[0], model.class_prior_, 1e-12)
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
-def test_marginalising_a_column_equals_fitting_without_it(covariance_type, iris):
+def test_marginalizing_a_column_equals_fitting_without_it(covariance_type, iris):
     X, y = iris
     expected = bg.GaussianClassifier(covariance_type).fit(X[:, 1:], y)
     incomplete = np.column_stack([np.full(150, np.nan), X[:, 1:]])
@@ -87,7 +87,7 @@ def test_pairwise_inconsistent_rows(create_classifier):
 
 
 def test_em_never_lowers_the_likelihood(covariance_type, monkeypatch):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     X, models, assign = insert_missing_values(X, 0.25), [], ExpectationStep.assign
     monkeypatch.setattr(
         ExpectationStep, "assign", lambda self, model: models.append(model) or assign(self, model)
@@ -108,7 +108,7 @@ def test_em_never_lowers_the_likelihood(covariance_type, monkeypatch):
 
 
 def test_em_matches_a_direct_optimiser():
-    X = insert_missing_values(gaussian_data(60, 2, 1)[0], 0.25)
+    X = insert_missing_values(simulate_gaussian_data(60, 2, 1)[0], 0.25)
 
     def unpack(theta):
         factor = np.array([[theta[2], 0], theta[3:]])
@@ -131,9 +131,9 @@ def test_missing_values_in_a_dependent_column_do_not_bias_a_class(iris):
 
 
 def test_leave_one_out_with_missing_values_is_close_to_refitting(covariance_type):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     X = insert_missing_values(X, 0.1)
-    model = bg.BayesianGaussianClassifier(covariance_type, some_prior(5))
+    model = bg.BayesianGaussianClassifier(covariance_type, create_prior(5))
     held_out = model.fit(X, y).loo_proba(X, y)
     with pytest.raises(ValueError, match="all of its rows"):
         model.loo_proba(X[:10], y[:10])
@@ -180,7 +180,7 @@ def test_feature_never_observed_in_one_class(create_classifier, iris, column):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("classifier", [bg.GaussianClassifier, bg.BayesianGaussianClassifier])
-def test_em_beats_mean_imputation(shared_data, classifier):
+def test_em_is_more_accurate_than_mean_imputation(shared_data, classifier):
     vehicle = shared_data("vehicle")
     X, y = insert_missing_values(vehicle["X"], 0.2), vehicle["y"]
     splits = StratifiedShuffleSplit(2, test_size=0.3, random_state=0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import assert_same, gaussian_data, insert_missing_values, normalise
+from oracles import assert_same, insert_missing_values, normalize, simulate_gaussian_data
 from scipy import stats
 from scipy.integrate import trapezoid
 from sklearn import datasets
@@ -22,7 +22,7 @@ def sample_clusters(row_count, seed=0):
 
 
 def test_one_gaussian_component_equals_the_conjugate_model():
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     expected = bg.BayesianGaussianClassifier(calibrate=True).fit(X, y).predict_proba(X)
     assert_same(bg.BayesianMixtureClassifier(1).fit(X, y).predict_proba(X), expected, 1e-12)
     # A finite tail_df takes the path through EM. It is tuned in folds, so the prior is given.
@@ -74,11 +74,11 @@ def test_transformed_density_integrates_to_one_and_matches_samples(tail_df):
     ],
 )
 def test_weights_class_priors_and_missing_values(model):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     X, weight, prior = np.exp(X), np.arange(90) % 3, np.array([0.8, 0.1, 0.1])
     repeated = model.fit(X.repeat(weight, 0), y.repeat(weight)).predict_proba(X)
     assert_same(model.fit(X, y, weight).predict_proba(X), repeated)
-    expected = normalise(model.predict_log_proba(X) + np.log(prior / model.class_prior_))
+    expected = normalize(model.predict_log_proba(X) + np.log(prior / model.class_prior_))
     model = clone(model).set_params(class_prior=prior).fit(X, y, weight)
     assert_same(model.predict_proba(X), expected, 1e-10)
     assert_same(model.predict_proba(np.full((1, 5), np.nan))[0], prior, 1e-10)

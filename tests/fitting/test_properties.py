@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import assert_same, assert_valid, gaussian_data, some_prior
+from oracles import assert_same, assert_valid, create_prior, simulate_gaussian_data
 
 import bayesgauss as bg
 
@@ -19,7 +19,7 @@ def create_vectors(low, high):
 
 @given(seed=seeds, exponents=create_vectors(-30, 30), offsets=create_vectors(-1e3, 1e3))
 def test_units_and_offsets(create_classifier, seed, exponents, offsets):
-    X, y = gaussian_data(seed=seed)
+    X, y = simulate_gaussian_data(seed=seed)
     model = create_classifier()
     expected = model.fit(X, y).predict_proba(X)
     moved = (X + offsets) * 10 ** (
@@ -30,7 +30,7 @@ def test_units_and_offsets(create_classifier, seed, exponents, offsets):
 
 @given(seed=seeds, rows=st.permutations(range(90)), columns=st.permutations(range(5)))
 def test_row_and_column_order(create_classifier, seed, rows, columns):
-    X, y = gaussian_data(seed=seed)
+    X, y = simulate_gaussian_data(seed=seed)
     shuffled = create_classifier().fit(X[rows][:, columns], y[rows])
     assert_same(
         shuffled.predict_proba(X[:, columns]), create_classifier().fit(X, y).predict_proba(X), 1e-9
@@ -109,7 +109,7 @@ def test_every_classifier_is_usable_or_names_the_cause(model, problem):
 
 
 def test_order_does_not_matter_when_the_search_samples_rows():
-    X, y = gaussian_data(7000)
+    X, y = simulate_gaussian_data(7000)
     model = bg.BayesianGaussianClassifier(calibrate=True)
     expected = model.fit(X, y).predict_proba(X)
     assert_same(model.fit(X[::-1, ::-1] * 3, y[::-1]).predict_proba(X[:, ::-1] * 3), expected, 1e-9)
@@ -117,8 +117,8 @@ def test_order_does_not_matter_when_the_search_samples_rows():
 
 @given(seed=seeds, cuts=st.lists(st.integers(1, 90), max_size=6))
 def test_batches(create_classifier, seed, cuts):
-    X, y = gaussian_data(seed=seed)
-    prior = {"prior": some_prior(5)} if hasattr(create_classifier(), "prior") else {}
+    X, y = simulate_gaussian_data(seed=seed)
+    prior = {"prior": create_prior(5)} if hasattr(create_classifier(), "prior") else {}
     streamed = create_classifier(**prior)
     for rows in np.split(np.arange(90), sorted(cuts)):
         streamed.partial_fit(X[rows], y[rows], classes=[0, 1, 2])

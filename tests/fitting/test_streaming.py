@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from oracles import (
     assert_same,
+    create_prior,
     fit_in_parts,
-    gaussian_data,
-    normalise,
+    normalize,
     predictive_log_joint,
-    some_prior,
+    simulate_gaussian_data,
 )
 from sklearn.base import clone
 from sklearn.datasets import load_digits
@@ -71,7 +71,7 @@ def test_a_weight_is_a_repeated_row(create_classifier, iris):
 
 @pytest.mark.parametrize("method", ["weight", "copies"])
 def test_leave_one_out_removes_all_copies_of_a_row(create_classifier, fit_method, method):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     weight = np.arange(90) % 3 + 1
     model = clone_with_fixed_prior(create_classifier().fit(X, y))
     data = (X, y, weight) if method == "weight" else (X.repeat(weight, 0), y.repeat(weight))
@@ -103,9 +103,9 @@ def test_equal_rows_of_few_binary_features_are_independent(create_classifier, fi
 
 
 def test_leave_one_out_removes_a_fractional_weight_whole(covariance_type):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     weight = np.linspace(0.2, 1.8, len(y))
-    model = bg.BayesianGaussianClassifier(covariance_type, some_prior(5))
+    model = bg.BayesianGaussianClassifier(covariance_type, create_prior(5))
     closed_form = model.fit(X, y, weight).loo_proba(X, y, weight)
     for i in (0, 20, 89):
         lowered = np.where(np.arange(len(y)) == i, 0, weight)
@@ -130,16 +130,16 @@ def test_one_row_at_a_time(create_classifier):
 
 
 def test_a_declared_class_without_rows(covariance_type):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     X, y, zeros = X[y < 2] + 5, y[y < 2], np.zeros((1, 5))
     ml = bg.GaussianClassifier(covariance_type, [1 / 3] * 3).partial_fit(X, y, [0, 1, 2])
     assert ml.predict_proba(zeros)[0, 2] == 0
     assert not ml.floor_.any()
-    bayes = bg.BayesianGaussianClassifier(covariance_type, some_prior(5)).partial_fit(
+    bayes = bg.BayesianGaussianClassifier(covariance_type, create_prior(5)).partial_fit(
         X, y, [0, 1, 2]
     )
-    expected = predictive_log_joint(X, y, zeros, covariance_type, some_prior(5), 3)
-    assert_same(bayes.predict_proba(zeros), normalise(expected), 1e-10)
+    expected = predictive_log_joint(X, y, zeros, covariance_type, create_prior(5), 3)
+    assert_same(bayes.predict_proba(zeros), normalize(expected), 1e-10)
 
 
 def test_a_rejected_call_changes_nothing(create_classifier, iris):
@@ -222,7 +222,7 @@ def test_merge_of_many_parts_is_tuned_for_all_rows(covariance_type, digits_split
 
 
 def test_merge_of_unpickled_parts_needs_rows(covariance_type):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     model = bg.BayesianGaussianClassifier(covariance_type, calibrate=True)
     first, *others = (copy_by_pickle(model.fit(X[i::3], y[i::3])) for i in range(3))
     with pytest.raises(ValueError, match="Pass them as X and y"):
@@ -243,7 +243,7 @@ def test_stream_resumed_after_each_batch_keeps_tuning(covariance_type, digits_sp
 
 
 def test_resumed_stream_calibrates_on_all_of_its_batches():
-    X, y = gaussian_data(3600)
+    X, y = simulate_gaussian_data(3600)
     model = bg.GaussianClassifier()
     for batch in np.split(np.arange(600), [*range(100, 600, 100), 597, 598, 599]):
         model = copy_by_pickle(model.partial_fit(X[batch], y[batch]))
@@ -255,7 +255,7 @@ def test_resumed_stream_calibrates_on_all_of_its_batches():
 
 
 def test_equal_batches_keep_their_distinct_rows_in_the_sample():
-    X, y = gaussian_data(30)
+    X, y = simulate_gaussian_data(30)
     model = bg.GaussianClassifier()
     for index in range(30):
         model.partial_fit(X[[index]], y[[index]])
@@ -263,7 +263,7 @@ def test_equal_batches_keep_their_distinct_rows_in_the_sample():
 
 
 def test_pickle_holds_no_training_row(create_classifier, fit_method):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     model = fit_in_parts(create_classifier(), fit_method, X, y)
     data = pickle.dumps(model)
     is_inner = (X.min(0) < X) & (X.max(0) > X)  # the extremes are statistics
@@ -273,7 +273,7 @@ def test_pickle_holds_no_training_row(create_classifier, fit_method):
 
 
 def test_calibration_can_start_in_mid_stream(covariance_type):
-    X, y = gaussian_data()
+    X, y = simulate_gaussian_data()
     model = bg.BayesianGaussianClassifier(covariance_type).partial_fit(X[:80], y[:80])
     model.set_params(calibrate=True).partial_fit(X[80:], y[80:])
     assert model.temperature_ == clone(model).fit(X, y).temperature_ != 1

@@ -105,7 +105,7 @@ def test_log_prior_matches_scipy(covariance_type, model):
         assert result.log_prior[name].values[1, 27] == pytest.approx(value, rel=1e-8), name
 
 
-def test_log_prior_of_an_improper_prior_is_unnormalised():
+def test_log_prior_of_an_improper_prior_is_unnormalized():
     prior = bg.NIW(0, 0, 0, 0)
     result = (
         bg.BayesianGaussianClassifier(prior=prior)

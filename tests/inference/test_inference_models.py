@@ -238,9 +238,9 @@ def test_numpyro_prior_draws_match_the_numpy_draws():
         ("full", "conjugate", bg.NIW(0, 0, 0, 0)),
     ],
 )
-def test_initialisation_strategies_give_a_finite_gradient(covariance_type, model, prior):
+def test_initialization_strategies_give_a_finite_gradient(covariance_type, model, prior):
     @jax.jit
-    def initialise_states(key, data):
+    def initialize_states(key, data):
         return [
             initialize_model(key, MODELS[model], init_strategy=strategy, model_args=(data,))[0]
             for strategy in (infer.init_to_median, infer.init_to_sample)
@@ -248,7 +248,7 @@ def test_initialisation_strategies_give_a_finite_gradient(covariance_type, model
 
     with jax.enable_x64(True):
         data = create_model_data(covariance_type, model, prior)
-        states = jax.device_get(initialise_states(jax.random.key(0), data))
+        states = jax.device_get(initialize_states(jax.random.key(0), data))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(states))
 
 

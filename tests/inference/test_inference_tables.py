@@ -170,7 +170,7 @@ def test_the_simplex_transform_has_the_stated_jacobian():
     assert log_jacobian == pytest.approx(np.linalg.slogdet(jacobian)[1])
 
 
-def test_unlabelled_rows_are_summed_over_classes():
+def test_unlabeled_rows_are_summed_over_classes():
     (X, y), rng = create_table(), np.random.default_rng(1)
     is_labeled, weight = np.arange(30) % 3 > 0, rng.integers(1, 3, 30)
     labels = np.where(is_labeled, y, -1)
@@ -203,15 +203,15 @@ def test_unlabelled_rows_are_summed_over_classes():
 @pytest.mark.slow
 def test_the_semi_supervised_posterior_matches_enumerated_labels():
     X, y = load_iris_subset()
-    hidden, labels = [13, 15, 22, 27], y.copy()
-    labels[hidden] = -1
+    masked, labels = [13, 15, 22, 27], y.copy()
+    labels[masked] = -1
     classifier = bg.BayesianGaussianClassifier(prior=create_prior(), unlabeled_value=-1)
     posterior = classifier.fit(X, labels).sample_posterior(X, labels, **QUIET).posterior
 
     # The exact posterior is a mixture of conjugate ones, weighted by their marginal likelihood.
     fits = []
-    for completion in np.ndindex((3,) * len(hidden)):
-        labels[hidden] = completion
+    for completion in np.ndindex((3,) * len(masked)):
+        labels[masked] = completion
         fits.append(bg.BayesianGaussianClassifier(prior=create_prior()).fit(X, labels))
     weight = special.softmax([fit.log_evidence_ for fit in fits])
     names = {"mean": "means_", "covariance": "covariances_", "class_probability": "class_prior_"}

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import assert_same, gaussian_data, ml_covariances
+from oracles import assert_same, ml_covariances, simulate_gaussian_data
 from scipy.linalg import eigh
 from scipy.special import expit, softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -16,7 +16,7 @@ from sklearn.neighbors import NearestCentroid
 
 import bayesgauss as bg
 
-X, y = gaussian_data(n_rows=120, n_classes=4)
+X, y = simulate_gaussian_data(n_rows=120, n_classes=4)
 
 
 def assert_same_up_to_sign(actual, expected, tolerance=1e-9):

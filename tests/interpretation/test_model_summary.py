@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import assert_same, gaussian_data, ml_log_joint, some_prior
+from oracles import assert_same, create_prior, ml_log_joint, simulate_gaussian_data
 from scipy.stats import f_oneway
 from sklearn.metrics import confusion_matrix, recall_score
 from statsmodels.multivariate.manova import MANOVA
@@ -11,7 +11,7 @@ from statsmodels.stats import multivariate
 
 import bayesgauss as bg
 
-X, y = gaussian_data()
+X, y = simulate_gaussian_data()
 
 
 def create_mixed_table():
@@ -24,7 +24,7 @@ def create_mixed_table():
 @pytest.mark.parametrize(("feature_count", "class_count"), [(5, 3), (1, 2), (2, 2), (1, 3), (3, 6)])
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
 def test_wilks_lambda_matches_statsmodels(covariance_type, feature_count, class_count):
-    rows, labels = gaussian_data(150, feature_count, class_count)
+    rows, labels = simulate_gaussian_data(150, feature_count, class_count)
     row = bg.GaussianClassifier(covariance_type).fit(rows, labels).summary().tests.iloc[0]
     assert row.name == "wilks_lambda"
     if feature_count == 1:
@@ -88,7 +88,7 @@ def test_confusion_matrix_is_held_out(model):
 
 
 def test_confusion_matrix_of_a_sample_is_scaled_to_the_class_counts():
-    rows, labels = gaussian_data(20_000, 2)
+    rows, labels = simulate_gaussian_data(20_000, 2)
     model = bg.GaussianClassifier().fit(rows, labels)
     summary = model.summary()
     assert_same(summary.confusion_matrix.sum(axis=1), np.bincount(labels))
@@ -113,7 +113,7 @@ def test_prior_is_described():
     assert {name: values[f"prior_{name}"] for name in model.shrinkage_} == model.shrinkage_
     assert values["temperature"] == model.temperature_
     assert values["log_evidence"] == model.log_evidence_
-    values = bg.BayesianGaussianClassifier(prior=some_prior(5)).fit(X, y).summary().model["value"]
+    values = bg.BayesianGaussianClassifier(prior=create_prior(5)).fit(X, y).summary().model["value"]
     assert values[["prior_kappa", "prior_df"]].tolist() == [0.7, 7.5]
 
 

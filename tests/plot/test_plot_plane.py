@@ -128,7 +128,7 @@ def test_entropy_map_without_draws(ml, ax):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
-def test_draws_are_marginalised(covariance_type):
+def test_draws_are_marginalized(covariance_type):
     frame = pd.DataFrame(X, columns=list("abcd")).assign(a=1.0)
     model = bg.BayesianGaussianClassifier(covariance_type, bg.NIW(3, 0.1, 6, 0.5)).fit(frame, y)
     posterior = model.sample_posterior(draws=3, chains=2, random_state=0)
@@ -173,7 +173,7 @@ def test_names_stay_text_and_no_settings_change(ax):
         assert f">{text}</text>" in svg.getvalue()
 
 
-def test_many_classes_differ_by_more_than_colour(ax):
+def test_many_classes_differ_by_more_than_color(ax):
     centers = np.array([(i, j) for i in range(4) for j in range(3)])
     labels = np.repeat(np.arange(12), 20)
     rows = centers[labels] + np.random.default_rng(0).normal(0, 0.1, (240, 2))

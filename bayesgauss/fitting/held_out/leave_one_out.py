@@ -81,7 +81,7 @@ def compute_level_terms(member: Member, rows: LabeledRows) -> Float[np.ndarray, 
     level_count = member.level_count
     estimator = member.level_estimator
     if level_count is None or features is None:
-        return np.zeros((len(rows.labels), len(member.class_count)))
+        return np.zeros((len(rows.labels), len(member.class_weight)))
     levels = find_levels(features, rows.values)
     weight = estimator.estimate_weight(level_count)
     total = sum_by_column(features, weight)
@@ -105,7 +105,7 @@ def _find_rank_changes(member: Member, rows: LabeledRows) -> Bool[np.ndarray, "N
         return np.ones(len(rows.labels), bool)
     moments = compute_pooled_moments(member.statistics)
     variance = np.where(member.statistics.active, moments.within + moments.between, np.inf)
-    odds = rows.weights / (member.class_count.sum() - rows.weights)
+    odds = rows.weights / (member.class_weight.sum() - rows.weights)
     leverage = odds[:, None] * np.square(rows.values - moments.mean) / variance
     leverage = np.nan_to_num(leverage).max(1)
     if member.prior is None:
@@ -150,10 +150,10 @@ def score_without_rows(
 
     scores = np.empty((variant_count, len(rows.labels), len(statistics.count)))
     shape = (variant_count, -1, len(statistics.count))
-    mapped = member.map_rows(rows)
+    mapped = member.map_to_features(rows)
     needs_refit = _find_rank_changes(member, mapped)
     if len(indices := np.flatnonzero(~needs_refit)):
-        part = member.map_rows(stack_variants(indices))
+        part = member.map_to_features(stack_variants(indices))
         scores[:, indices] = _apply_closed_form(_CLOSED_FORMS[output], member, part).reshape(shape)
 
     indices = np.flatnonzero(needs_refit)
@@ -164,7 +164,7 @@ def score_without_rows(
     for fold in (indices[first::fold_count] for first in range(fold_count)):
         rest = _remove_rows(statistics, select_rows(mapped, fold))
         refitted = member.copy_with(statistics=rest, features=None, level_count=None)
-        table = Table(member.map_rows(stack_variants(fold)).values, Schema(masked.shape[2]))
+        table = Table(member.map_to_features(stack_variants(fold)).values, Schema(masked.shape[2]))
         scores[:, fold] = score_under_member(refitted, table, output).reshape(shape)
     if output == "log_density" and member.level_count is not None:
         scores += compute_level_terms(member, stack_variants(np.arange(len(rows.labels)))).reshape(

@@ -67,7 +67,7 @@ def record_held_out(model: Model, held_out: HeldOut) -> HeldOutRecord:
     weight = rows.weight
     scores = np.ascontiguousarray(held_out.score_model(model, indices)[0].T)
     temperature = fit_temperature(scores, rows._replace(observed_fraction=np.ones(len(labels))))
-    log_prior = model.compute_log_prior(None)
+    log_prior = model.compute_class_log_prior(None)
     confusion = None
     if len(log_prior) <= MAX_CONFUSION_CLASSES:
         confusion = np.zeros((len(log_prior), len(log_prior)))

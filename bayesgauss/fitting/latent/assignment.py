@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from bayesgauss.backend import map_leaves
 from bayesgauss.core.features import find_levels, sum_level_terms
 from bayesgauss.core.scoring import (
-    Precautions,
     Scorer,
+    ScoringOptions,
     compute_component_log_densities,
     compute_probabilities,
     compute_row_distances,
@@ -76,7 +76,7 @@ def _assign_block(
 ) -> Assignment:
     """Assign rows to the scorer's components. Both are numbered from zero."""
     discriminant = scorer.discriminant
-    distances = compute_row_distances(scorer, X, Precautions(True, max_missing))
+    distances = compute_row_distances(scorer, X, ScoringOptions(True, max_missing))
     scores = compute_component_log_densities(distances, True) + class_terms
     if discriminant.log_weight is not None:
         scores += discriminant.log_weight[:, None]
@@ -95,7 +95,7 @@ def assign_rows(
     member: Member, rows: LabeledRows, source: np.ndarray, missing_count: Int[np.ndarray, "N"]
 ) -> Assignment:
     """Assign ``rows`` of Gaussian features, mapped from the table ``source``, by probability."""
-    class_count = len(member.class_count)
+    class_count = len(member.class_weight)
     dense = member.statistics.structure.dense
     starts = np.searchsorted(member.component_classes, np.arange(class_count + 1)).tolist()
     labels = np.where(rows.weights > 0, rows.labels, class_count + 1)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from bayesgauss.core.features import FeatureMap, sum_by_column
-from bayesgauss.core.scoring import Precautions, compute_log_densities
+from bayesgauss.core.scoring import ScoringOptions, compute_log_densities
 from bayesgauss.data.rows import fill_with_medians, split_rows
 from bayesgauss.fitting.latent.assignment import Assignment, assign_by_label
 from bayesgauss.fitting.latent.clustering import cluster_classes, standardize_rows
@@ -93,7 +93,7 @@ class Learner:
         X = fill_with_medians(self.sample.rows.values[indices])
         total = 0.0
         for block in split_rows(len(X), member.statistics.mean.size):
-            scores = compute_log_densities(member.scorer, X[block], Precautions(True))
+            scores = compute_log_densities(member.scorer, X[block], ScoringOptions(True))
             labels = self.sample.rows.labels[indices[block]]
             total += weight[block] @ scores[labels, np.arange(len(labels))]
         return round(total, 6)  # so that equal starts tie alike in any units

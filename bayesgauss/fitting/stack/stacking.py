@@ -58,7 +58,7 @@ def _rank_candidate(candidate: Candidate) -> tuple[bool, float]:
 def _compute_min_likelihood_ratio(result: FitResult) -> Float[np.ndarray, "K"]:
     """A class's n rows cannot rule out that a fraction of about 1/n of it looks like another."""
     assert result.sample is not None
-    count = result.model.class_count / min(1.0, result.sample.unit_weight)
+    count = result.model.class_weight / min(1.0, result.sample.unit_weight)
     return np.where(count > 0, _OUTLIER_PSEUDOCOUNT / np.maximum(count, 1), 0)
 
 

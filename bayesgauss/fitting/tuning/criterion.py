@@ -10,7 +10,7 @@ from scipy.interpolate import CubicSpline
 
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.core.leave_one_out import Downdate, Removal, compute_held_out_log_densities
-from bayesgauss.core.scoring import Precautions
+from bayesgauss.core.scoring import ScoringOptions
 from bayesgauss.core.structure import Structure, replace_zeros
 
 STRENGTH_COUNT = 16
@@ -60,7 +60,7 @@ def score_held_out_rows(
     """
     xp = get_backend(X)
     posterior = downdate.posterior
-    scores = compute_held_out_log_densities(Precautions(), downdate, X, removal).T
+    scores = compute_held_out_log_densities(ScoringOptions(), downdate, X, removal).T
     scores = scores + offset.T[:, None]
     true_class = (labels, slice(None), xp.arange(X.shape[0]))
     true_score = scores[true_class]

@@ -125,7 +125,7 @@ class PriorSearch:
                 self.fits[fold] = _fit_member(self.held_out.learners[fold], member, iteration_count)
         if not self.fits:
             self.fits[None] = _fit_single_gaussians(self.held_out.learner, member)
-        self.class_weight = np.max([fit.member.class_count for fit in self.fits.values()], axis=0)
+        self.class_weight = np.max([fit.member.class_weight for fit in self.fits.values()], axis=0)
         self.grid = StrengthGrid(self.class_weight, self.sample.unit_weight, strength_count)
         self.dimension = next(iter(self.fits.values())).member.statistics.active.sum()
         self.is_wide = self.structure.dense and len(self.sample.removed) < self.dimension
@@ -164,7 +164,7 @@ class PriorSearch:
             offset += compute_level_terms(
                 member, rows._replace(weight=0 * rows.weights) if by_fold else rows
             )
-            offset[:, member.class_count == 0] = -np.inf
+            offset[:, member.class_weight == 0] = -np.inf
             target = compute_prior_target(member.statistics, by_range, self.grid.unit_weight)
             if self.is_wide and member.statistics.active.any():
                 values, statistics, target, null_space = _project_on_span(fit, target)
