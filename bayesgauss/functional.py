@@ -69,10 +69,10 @@ def _cast_tree(tree: Any, dtype: Any = None) -> Any:
 
 def class_statistics(
     X: Float[ArrayLike, "N D"],
-    y: Int[ArrayLike, "N"],
+    y: Int[ArrayLike, " N"],
     n_classes: int,
     covariance_type: str = "full",
-    sample_weight: Float[ArrayLike, "N"] | None = None,
+    sample_weight: Float[ArrayLike, " N"] | None = None,
 ) -> ClassStatistics:
     """Compute the sufficient statistics of labelled rows.
 
@@ -171,7 +171,7 @@ def _create_discriminant(
 
 
 def ml_discriminant(
-    statistics: ClassStatistics, class_prior: Float[ArrayLike, "K"] | None = None
+    statistics: ClassStatistics, class_prior: Float[ArrayLike, " K"] | None = None
 ) -> Discriminant:
     """Return the maximum-likelihood classifier, with a floor under singular covariances.
 
@@ -227,7 +227,7 @@ def conjugate_posterior(statistics: ClassStatistics, prior: NIW) -> Posterior:
 
 
 def predictive_discriminant(
-    posterior: Posterior, class_prior: Float[ArrayLike, "K"] | None = None
+    posterior: Posterior, class_prior: Float[ArrayLike, " K"] | None = None
 ) -> Discriminant:
     """Return the Student-t posterior predictive classifier.
 
@@ -254,7 +254,7 @@ def predictive_discriminant(
 
 
 def mode_discriminant(
-    posterior: Posterior, class_prior: Float[ArrayLike, "K"] | None = None
+    posterior: Posterior, class_prior: Float[ArrayLike, " K"] | None = None
 ) -> Discriminant:
     """Return the Gaussian classifier at the joint posterior mode (MAP).
 
@@ -281,7 +281,7 @@ def mode_discriminant(
 
 
 def log_evidence(
-    statistics: ClassStatistics, prior: NIW, class_prior: Float[ArrayLike, "K"] | None = None
+    statistics: ClassStatistics, prior: NIW, class_prior: Float[ArrayLike, " K"] | None = None
 ) -> Float[Array, ""]:
     """Return the log marginal likelihood log p(X, y) under a proper prior.
 
@@ -544,7 +544,7 @@ def score_samples(
 
 def sample(
     discriminant: AnyDiscriminant, key: Array, n_samples: int
-) -> tuple[Float[Array, "N D"], Int[Array, "N"]]:
+) -> tuple[Float[Array, "N D"], Int[Array, " N"]]:
     """Draw rows and their class indices. ``n_samples`` is static under ``jit``.
 
     Parameters

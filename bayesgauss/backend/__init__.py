@@ -8,7 +8,8 @@ import sys
 from functools import cache
 from typing import Any
 
-from bayesgauss.backend.numpy_backend import NUMPY, Array
+from bayesgauss.backend.numpy_backend import NUMPY
+from bayesgauss.backend.protocol import Array
 from bayesgauss.backend.pytree import (
     map_leaves,
     pytree,

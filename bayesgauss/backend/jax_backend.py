@@ -135,7 +135,9 @@ class JaxBackend:
     def transpose_rows(self, X: Float[Array, "N D"]) -> Float[Array, "D N"]:
         return _store_row_major(X.T)
 
-    def find_extremes(self, X: Float[Array, "N D"]) -> tuple[Float[Array, "D"], Float[Array, "D"]]:
+    def find_extremes(
+        self, X: Float[Array, "N D"]
+    ) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
         return X.min(0), X.max(0)
 
     def subtract_max(self, scores: Float[Array, "K N"]) -> tuple[Array, Array]:
@@ -151,11 +153,13 @@ class JaxBackend:
         reduce_by_segment = jax.ops.segment_sum if name == "sum" else jax.ops.segment_max
         return reduce_by_segment(values, segment, count, indices_are_sorted=True)
 
-    def sum_by_index(self, index: Int[Array, "N"], values: Float[Array, "N"], count: int) -> Array:
+    def sum_by_index(
+        self, index: Int[Array, " N"], values: Float[Array, " N"], count: int
+    ) -> Array:
         return jax.ops.segment_sum(values, index, count)
 
     def multiply_by_index(
-        self, matrices: Float[Array, "C I J"], index: Int[Array, "N"], vectors: Float[Array, "N J"]
+        self, matrices: Float[Array, "C I J"], index: Int[Array, " N"], vectors: Float[Array, "N J"]
     ) -> Float[Array, "N I"]:
         return lax.map(
             lambda row: self.matmul(matrices[row[0]], row[1]),

@@ -14,8 +14,7 @@ from scipy import special
 from scipy.linalg import lapack
 
 from bayesgauss.backend.blas import multiply_lower_in_place
-
-type Array = Any  # a NumPy array, a JAX array or a tracer; annotations add dtype and shape
+from bayesgauss.backend.protocol import Array
 
 _SMALL_MATRIX_SIZE = 24  # up to here, one batched NumPy call beats LAPACK calls from Python
 _CACHED_ELEMENT_COUNT = 2**16  # whitened values that stay in a core's cache
@@ -88,7 +87,9 @@ class NumpyBackend:
         """Return ``X.T``, stored so that a feature's values are adjacent."""
         return np.ascontiguousarray(X.T)
 
-    def find_extremes(self, X: Float[Array, "N D"]) -> tuple[Float[Array, "D"], Float[Array, "D"]]:
+    def find_extremes(
+        self, X: Float[Array, "N D"]
+    ) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
         """Return the minimum and the maximum of each column."""
         run = max(1, min(_MIN_LOOP_ELEMENTS // X.shape[1], math.isqrt(len(X))))
         stop = len(X) // run * run
@@ -110,12 +111,14 @@ class NumpyBackend:
         reduce = np.add.reduce if name == "sum" else np.maximum.reduce
         return np.stack([reduce(values[start:stop]) for start, stop in pairwise(starts)])
 
-    def sum_by_index(self, index: Int[Array, "N"], values: Float[Array, "N"], count: int) -> Array:
+    def sum_by_index(
+        self, index: Int[Array, " N"], values: Float[Array, " N"], count: int
+    ) -> Array:
         """Return, for each index below ``count``, the sum of the values that have it."""
         return np.bincount(index, values, count)
 
     def multiply_by_index(
-        self, matrices: Float[Array, "C I J"], index: Int[Array, "N"], vectors: Float[Array, "N J"]
+        self, matrices: Float[Array, "C I J"], index: Int[Array, " N"], vectors: Float[Array, "N J"]
     ) -> Float[Array, "N I"]:
         """Multiply each vector by ``matrices[index]``, without gathering the matrices."""
         order = np.argsort(index)

@@ -24,7 +24,7 @@ def get_column_names(schema: Schema) -> list[str]:
 
 def match_values(
     column: pd.Series, known: Sequence[Hashable]
-) -> tuple[Shaped[np.ndarray, "N"], list[str]]:
+) -> tuple[Shaped[np.ndarray, " N"], list[str]]:
     """Return the ``known`` value that each field spells, or None, and the unmatched fields."""
     by_text = {unicodedata.normalize("NFC", str(value)).strip(): value for value in known}
     by_number: dict[object, Hashable] = {

@@ -82,17 +82,17 @@ class Posterior(Structured):
         In the low-rank form, class k has the scale ``scale[0] + factor[k].T @ factor[k]``.
     """
 
-    count: Float[Array, "K"]
+    count: Float[Array, " K"]
     mean: Float[Array, "K D"]
     prior_kappa: Float[Array, ""]
-    df: Float[Array, "C"]
+    df: Float[Array, " C"]
     scale: Matrices
-    active: Bool[Array, "D"]
+    active: Bool[Array, " D"]
     covariance_type: str = static()
     factor: Float[Array, "K R D"] | None = None
 
     @property
-    def kappa(self) -> Float[Array, "K"]:
+    def kappa(self) -> Float[Array, " K"]:
         return self.prior_kappa + self.count
 
     @property
@@ -221,8 +221,8 @@ def compute_log_prior(count: Array, method: EstimationMethod, class_prior: Array
 
 
 def compute_log_component_weight(
-    count: Float[Array, "M"], component_class: Int[Array, "M"]
-) -> Float[Array, "M"]:
+    count: Float[Array, " M"], component_class: Int[Array, " M"]
+) -> Float[Array, " M"]:
     """Return each component's log probability within its class, under a Dirichlet(1) prior."""
     xp = get_backend(count)
     total = xp.sum_by_index(component_class, count + 1, len(count))

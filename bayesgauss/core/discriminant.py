@@ -47,23 +47,23 @@ class Discriminant(Structured):
         Whether the temperature falls with the number of observed values, to 1 for a single one.
     """
 
-    log_prior: Float[Array, "K"]
+    log_prior: Float[Array, " K"]
     mean: Float[Array, "M D"]
     whitener: Matrices
-    spread: Float[Array, "M"]
-    df: Float[Array, "M"] | None
+    spread: Float[Array, " M"]
+    df: Float[Array, " M"] | None
     temperature: Float[Array, ""]
     covariance_type: str = static()
     correction: Float[Array, "M R D"] | None = None
-    component_class: Int[Array, "M"] | None = None
-    log_weight: Float[Array, "M"] | None = None
+    component_class: Int[Array, " M"] | None = None
+    log_weight: Float[Array, " M"] | None = None
     features: FeatureMap | None = None
     level_log_probability: Float[Array, "K L"] | None = None
     requires_x64: bool = static(False)
     adapts_temperature: bool = static(False)
 
     @property
-    def active(self) -> Bool[Array, "D"]:
+    def active(self) -> Bool[Array, " D"]:
         """Mask of the features in use."""
         return get_diagonal(self.whitener)[0] != 0
 
@@ -92,10 +92,10 @@ class StackedDiscriminant:
         The least ratio of each class's likelihood to the largest, in the class probabilities.
     """
 
-    log_prior: Float[Array, "K"]
+    log_prior: Float[Array, " K"]
     members: tuple[Discriminant, ...]
-    weights: Float[Array, "J"]
-    min_likelihood_ratio: Float[Array, "K"] | None = None
+    weights: Float[Array, " J"]
+    min_likelihood_ratio: Float[Array, " K"] | None = None
 
 
 def get_members(discriminant: Discriminant | StackedDiscriminant) -> tuple[Discriminant, ...]:
@@ -104,14 +104,14 @@ def get_members(discriminant: Discriminant | StackedDiscriminant) -> tuple[Discr
     )
 
 
-def compute_correction_log_determinant(correction: Float[Array, "M R D"]) -> Float[Array, "M"]:
+def compute_correction_log_determinant(correction: Float[Array, "M R D"]) -> Float[Array, " M"]:
     """Return −log det(I − UᵀU). The rows of each U are orthogonal."""
     xp = get_backend(correction)
     return -xp.log1p(-xp.square(correction).sum(2)).sum(1)
 
 
 def sum_components(
-    scores: Float[Array, "M ..."], component_class: Int[Array, "M"], class_count: int
+    scores: Float[Array, "M ..."], component_class: Int[Array, " M"], class_count: int
 ) -> Float[Array, "K ..."]:
     """Return the log-sum-exp of each class's components."""
     xp = get_backend(scores)

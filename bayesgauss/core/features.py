@@ -33,21 +33,21 @@ class FeatureMap:
     """
 
     level_counts: tuple[int, ...] = static()
-    center: Float[Array, "D"] | None = None
-    scale: Float[Array, "D"] | None = None
-    level_frequency: Float[Array, "L"] | None = None
+    center: Float[Array, " D"] | None = None
+    scale: Float[Array, " D"] | None = None
+    level_frequency: Float[Array, " L"] | None = None
 
     @property
-    def categorical_columns(self) -> Int[np.ndarray, "J"]:
+    def categorical_columns(self) -> Int[np.ndarray, " J"]:
         return np.flatnonzero(self.level_counts)
 
     @property
-    def sizes(self) -> Int[np.ndarray, "J"]:
+    def sizes(self) -> Int[np.ndarray, " J"]:
         """The number of levels of each categorical column."""
         return np.array([count for count in self.level_counts if count], np.int32)
 
     @property
-    def level_column(self) -> Int[np.ndarray, "L"]:
+    def level_column(self) -> Int[np.ndarray, " L"]:
         """For each level, its column's index among the categorical ones."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
@@ -121,7 +121,7 @@ def sum_level_terms(per_level: Float[Array, "K L"], levels: Int[Array, "N J"]) -
 def sample_levels(
     features: FeatureMap,
     log_probability: Float[Array, "K L"],
-    labels: Int[Array, "N"],
+    labels: Int[Array, " N"],
     uniform: Float[Array, "N J"],
 ) -> Float[Array, "N J"]:
     """Turn uniform noise into level codes."""

@@ -65,17 +65,17 @@ class Downdate:
     posterior: Posterior  # only for counts and means; it holds no scale
     df: Float[Array, "C L"]
     log_det: Float[Array, "C L"]
-    center: Float[Array, "D"]
+    center: Float[Array, " D"]
     whitener: Float[Array, "D D"] | None
     location: Float[Array, "M D"]  # the means, centered and whitened
     basis: Float[Array, "C R D"] | Float[Array, "C D"]
     precision: Float[Array, "C L R"]
-    complement: Float[Array, "L"] | None
+    complement: Float[Array, " L"] | None
     dimension: Float[Array, ""]
     method: EstimationMethod = static("predictive")
-    pooling: Float[Array, "L"] | None = None  # the multiple of each scatter in the prior's scale
+    pooling: Float[Array, " L"] | None = None  # the multiple of each scatter in the prior's scale
     tail_df: Float[Array, ""] | None = None
-    component_class: Int[Array, "M"] | None = None  # rows cannot be removed from a mixture
+    component_class: Int[Array, " M"] | None = None  # rows cannot be removed from a mixture
     discriminant: Discriminant | None = None  # with the whitener of Ψ, to marginalise
 
 
@@ -84,7 +84,7 @@ def create_downdate(
     whitener: Matrices,
     basis: Array,
     eigenvalues: Float[Array, "C R"],
-    strengths: Float[Array, "L"],
+    strengths: Float[Array, " L"],
 ) -> Downdate:
     """Describe scale matrices Ψ = λT + S, for each λ in ``strengths``.
 
@@ -116,8 +116,8 @@ def create_downdate(
 class Removal(NamedTuple):
     """The weight that each row takes out of its class."""
 
-    labels: Int[Array, "N"]
-    weight: Float[Array, "N"]
+    labels: Int[Array, " N"]
+    weight: Float[Array, " N"]
 
 
 def subtract_weight(total: Array, removed: Array) -> Array:
@@ -126,7 +126,7 @@ def subtract_weight(total: Array, removed: Array) -> Array:
 
 
 def _compute_inner_products(
-    downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, "N"] | None
+    downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, " N"] | None
 ) -> list[Float[Array, "M L B N"]]:
     """Return aΨ⁻¹a for a = x − m, and bΨ⁻¹b and aΨ⁻¹b for b = x − m_y if given ``labels``."""
     xp = get_backend(X)
@@ -182,7 +182,7 @@ class _Density(NamedTuple):
 
 
 def _measure_rows(
-    downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, "N"] | None, max_missing: int
+    downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, " N"] | None, max_missing: int
 ) -> _Products:
     """Measure rows from every mean; given ``labels``, also their residuals from their own."""
     X = X - downdate.center
@@ -197,7 +197,7 @@ def _measure_rows(
     return _Products(list(terms[:, :, None]), log_det + change[:, None], dimension)
 
 
-def _select_true_class(per_class: Array, labels: Int[Array, "N"]) -> Array:
+def _select_true_class(per_class: Array, labels: Int[Array, " N"]) -> Array:
     """Take each row's own class from (C, ..., 1) or (C, ..., N)."""
     index = (labels % len(per_class)).reshape(*[1] * (per_class.ndim - 1), -1)
     return get_backend(per_class, labels).take_along_axis(per_class, index, axis=0)
@@ -330,7 +330,7 @@ def compute_held_out_outlier_scores(
 def prepare_strengths(
     statistics: ClassStatistics,
     target: PriorTarget,
-    strengths: Float[Array, "L"],
+    strengths: Float[Array, " L"],
     diagonal_share: Array,
     unit_weight: Array,
     null_space: tuple[Array, Array] = (0, 0),

@@ -28,7 +28,7 @@ class MissingIndex(NamedTuple):
 class Marginal(NamedTuple):
     products: Float[Array, "P M B N"]  # the Mahalanobis inner products of residuals
     log_det_change: Float[Array, "C N"]  # the marginal log-determinant less the full one
-    dimension: Float[Array, "N"]
+    dimension: Float[Array, " N"]
 
 
 def index_missing(missing: Bool[Array, "N D"], max_missing: int) -> MissingIndex:
@@ -39,7 +39,7 @@ def index_missing(missing: Bool[Array, "N D"], max_missing: int) -> MissingIndex
     )
 
 
-def _invert_blocks(blocks: Float[Array, "S S N"]) -> tuple[Array, Float[Array, "N"]]:
+def _invert_blocks(blocks: Float[Array, "S S N"]) -> tuple[Array, Float[Array, " N"]]:
     """Return the inverses and the log-determinants of positive definite blocks."""
     xp = get_backend(blocks)
     if len(blocks) > xp.max_sweep_size:
@@ -63,7 +63,7 @@ def _invert_blocks(blocks: Float[Array, "S S N"]) -> tuple[Array, Float[Array, "
 
 def condition_on_observed(
     precision: Float[Array, "*B D D"], index: MissingIndex, residual: Float[Array, "G N D"]
-) -> tuple[Float[Array, "G N D"], Float[Array, "S S N"], Float[Array, "N"]]:
+) -> tuple[Float[Array, "G N D"], Float[Array, "S S N"], Float[Array, " N"]]:
     """Fill in residuals that are zero where missing, possibly in place.
 
     A stack of B precision matrices belongs to B equally long runs of the rows.
@@ -97,7 +97,7 @@ class Imputer(NamedTuple):
 
     def fill_residuals(
         self,
-        component: Int[np.ndarray, "B"],
+        component: Int[np.ndarray, " B"],
         residual: Float[np.ndarray, "B n D"],
         weight: Float[np.ndarray, "B n"],
     ) -> Matrices:
@@ -175,7 +175,7 @@ def marginalize(
     def compute_precision(whitener: Array) -> Array:
         return xp.matmul(whitener.mT, whitener)
 
-    def compute_batch_products(batch: Int[Array, "B"]) -> tuple[Array, Array]:
+    def compute_batch_products(batch: Int[Array, " B"]) -> tuple[Array, Array]:
         factor = whitener[0] if shared is not None else whitener[batch]
         precision = compute_precision(factor) if shared is None else shared
         if discriminant.correction is not None:

@@ -28,7 +28,7 @@ class Estimate(NamedTuple):
     posterior: Posterior  # its scale is the scatter plus the floor
     floor: Float[Array, "C D"]  # what was added to each variance
     whitener: Matrices  # of the scale; a by-product of the singularity test, without a gradient
-    is_exact: Bool[Array, "C"]  # whether a covariance needed no floor of its own
+    is_exact: Bool[Array, " C"]  # whether a covariance needed no floor of its own
 
 
 def _get_rounding_error(matrices: Matrices) -> float:
@@ -37,7 +37,7 @@ def _get_rounding_error(matrices: Matrices) -> float:
 
 def find_singular(
     matrices: Matrices, whitener: Matrices, tolerance: Array = 0.0
-) -> Bool[Array, "C"]:
+) -> Bool[Array, " C"]:
     """Flag the matrices whose correlations have an eigenvalue below rounding or ``tolerance``."""
     xp = get_backend(whitener)
     # The trace of the inverse correlation matrix is the sum of its reciprocal eigenvalues.
@@ -74,7 +74,7 @@ def estimate_maximum_likelihood(
     unit_weight: Array = 1.0,
     tolerance: Array = 0.0,
     pooled: ClassStatistics | None = None,
-    has_min_floor: Bool[Array, "C"] | bool = False,
+    has_min_floor: Bool[Array, " C"] | bool = False,
 ) -> Estimate:
     """Return the exact estimate where it exists.
 

@@ -23,7 +23,7 @@ class NoiseSource(NamedTuple):
 
 def sample_rows(
     discriminant: Discriminant, noise: NoiseSource, row_count: int, labels: Array | None = None
-) -> tuple[Float[Array, "N D"], Int[Array, "N"]]:
+) -> tuple[Float[Array, "N D"], Int[Array, " N"]]:
     """Draw rows and their class indices, or rows for the given ``labels``."""
     xp = get_backend(discriminant.mean)
     features = discriminant.features
@@ -50,7 +50,7 @@ def sample_rows(
 
 
 def _sample_residuals(
-    discriminant: Discriminant, noise: NoiseSource, components: Int[Array, "N"]
+    discriminant: Discriminant, noise: NoiseSource, components: Int[Array, " N"]
 ) -> Float[Array, "N D"]:
     xp = get_backend(discriminant.mean)
     structure = discriminant.structure

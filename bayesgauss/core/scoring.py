@@ -45,7 +45,7 @@ class Scorer:
     """A discriminant, with all that does not depend on the rows computed."""
 
     discriminant: Discriminant
-    center: Float[Array, "D"]  # subtracted from rows first, so that products keep their digits
+    center: Float[Array, " D"]  # subtracted from rows first, so that products keep their digits
     location: Float[Array, "M D"]  # the means less the center
     offset: Float[Array, "M D"]  # the whitened locations
     correction_offset: Float[Array, "M R"] | None
@@ -60,8 +60,8 @@ class Scorer:
 class StackedScorer:
     log_prior: Float[Array, "K 1"]
     members: tuple[Scorer, ...]
-    weights: Float[Array, "J"]
-    min_likelihood_ratio: Float[Array, "K"] | None
+    weights: Float[Array, " J"]
+    min_likelihood_ratio: Float[Array, " K"] | None
 
 
 def get_member_scorers(scorer: Scorer | StackedScorer) -> tuple[Scorer, ...]:
@@ -254,7 +254,7 @@ def compute_tempered_log_densities(
 
 
 def bound_likelihood_ratios(
-    scores: Float[Array, "K N"], min_ratio: Float[Array, "K"] | None
+    scores: Float[Array, "K N"], min_ratio: Float[Array, " K"] | None
 ) -> Float[Array, "K N"]:
     """Raise each class's ratio r to the row's largest likelihood to r + min_ratio (1 − r)."""
     if min_ratio is None:
@@ -328,7 +328,7 @@ def _propagate_overflow(scores: Float[Array, "K N"], options: ScoringOptions) ->
     return scores if options.overflow_safe else scores + 0 * scores.sum(0)
 
 
-def _predict_label(scorer: Scorer, X: Array, options: ScoringOptions) -> Int[Array, "N"]:
+def _predict_label(scorer: Scorer, X: Array, options: ScoringOptions) -> Int[Array, " N"]:
     xp = get_backend(X)
     scores = compute_logits(scorer, X, options)
     return xp.where(xp.isfinite(scores.max(0)), scores.argmax(0).astype("int32"), -1)
@@ -356,7 +356,7 @@ def _predict_log_density(scorer: Scorer, X: Array, options: ScoringOptions) -> F
     return _propagate_overflow(scores, options).T
 
 
-def _predict_log_marginal(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N"]:
+def _predict_log_marginal(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, " N"]:
     xp = get_backend(X)
     scores = _predict_log_density(scorer, X, options).T
     largest, shifted = xp.subtract_max(scorer.log_prior + scores)

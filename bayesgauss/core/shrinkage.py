@@ -33,14 +33,14 @@ class Shrinkage(NamedTuple):
 class PriorTarget(NamedTuple):
     """What the automatic prior takes from the data before any strength is chosen."""
 
-    mean: Float[Array, "D"]  # m₀
+    mean: Float[Array, " D"]  # m₀
     kappa: Float[Array, ""]  # the largest κ₀
-    variance: Float[Array, "D"]  # the diagonal of D
+    variance: Float[Array, " D"]  # the diagonal of D
 
 
 def _compute_target_variance(
     statistics: ClassStatistics, moments: PooledMoments, unit_weight: Array
-) -> Float[Array, "D"]:
+) -> Float[Array, " D"]:
     """Return the within-class variance, plus as much between-class variance as chance gives.
 
     Leave-one-out holds D fixed, so D must not depend on a row's label. Within-class variances do,

@@ -36,16 +36,16 @@ class ClassStatistics(Structured):
         ``scatter`` holds only the diagonals.
     """
 
-    count: Float[Array, "K"]
+    count: Float[Array, " K"]
     mean: Float[Array, "K D"]
     scatter: Matrices
-    minimum: Float[Array, "D"]
-    maximum: Float[Array, "D"]
+    minimum: Float[Array, " D"]
+    maximum: Float[Array, " D"]
     covariance_type: str = static()
     factor: Float[Array, "K R D"] | None = None
 
     @property
-    def active(self) -> Bool[Array, "D"]:
+    def active(self) -> Bool[Array, " D"]:
         """Mask of the features that vary by more than rounding; the others are ignored."""
         if (active := vars(self).get("_active")) is None:
             active = find_varying_features(self.minimum, self.maximum)
@@ -58,7 +58,7 @@ class ClassStatistics(Structured):
 
 
 @np.errstate(all="ignore")
-def find_varying_features(low: Float[Array, "D"], high: Float[Array, "D"]) -> Bool[Array, "D"]:
+def find_varying_features(low: Float[Array, " D"], high: Float[Array, " D"]) -> Bool[Array, " D"]:
     xp = get_backend(low)
     size = xp.maximum(xp.abs(low), xp.abs(high))
     # Fractions that float32 holds exactly were computed in it, and have its rounding error.
@@ -68,8 +68,8 @@ def find_varying_features(low: Float[Array, "D"], high: Float[Array, "D"]) -> Bo
 
 def summarize_classes(
     X: Float[Array, "N D"],
-    labels: Int[Array, "N"],
-    weight: Float[Array, "N"],
+    labels: Int[Array, " N"],
+    weight: Float[Array, " N"],
     class_count: int,
     covariance_type: str,
 ) -> ClassStatistics:
@@ -98,7 +98,7 @@ def summarize_classes(
     return ClassStatistics(count, mean, scatter, minimum, maximum, covariance_type)
 
 
-def append_factor_row(factor: Array, weight: Float[Array, "K"], vectors: Array) -> Array:
+def append_factor_row(factor: Array, weight: Float[Array, " K"], vectors: Array) -> Array:
     """Add each class's weighted outer product to scatter in the low-rank form."""
     xp = get_backend(factor)
     return xp.concatenate([factor, (xp.sqrt(weight)[:, None] * vectors)[:, None]], axis=1)
@@ -146,7 +146,7 @@ def pool_statistics(statistics: ClassStatistics) -> ClassStatistics:
     return dataclasses.replace(statistics, scatter=scatter, covariance_type="tied", factor=None)
 
 
-def select_center(mean: Float[Array, "M D"]) -> Float[Array, "D"]:
+def select_center(mean: Float[Array, "M D"]) -> Float[Array, " D"]:
     """Return each feature's lower median over the means, which a distant class does not move."""
     xp = get_backend(mean)
     return xp.sort(xp.stop_gradient(mean), axis=0)[(len(mean) - 1) // 2]
@@ -165,10 +165,10 @@ def compute_class_variances(statistics: ClassStatistics) -> Float[Array, "C D"]:
 
 @pytree
 class PooledMoments:
-    mean: Float[Array, "D"]
-    between: Float[Array, "D"]  # variance of the class means
-    within: Float[Array, "D"]  # variance within classes
-    variance: Float[Array, "D"]  # ``within``, made positive in each feature's own unit
+    mean: Float[Array, " D"]
+    between: Float[Array, " D"]  # variance of the class means
+    within: Float[Array, " D"]  # variance within classes
+    variance: Float[Array, " D"]  # ``within``, made positive in each feature's own unit
 
 
 def compute_pooled_moments(statistics: ClassStatistics) -> PooledMoments:

@@ -50,7 +50,7 @@ class Structure:
     def pool_classes(self, per_class: Float[Array, "K ..."]) -> Float[Array, "C ..."]:
         return per_class.sum(0, keepdims=True) if self.shared else per_class
 
-    def compute_outer(self, weight: Float[Array, "K"], vectors: Float[Array, "K D"]) -> Matrices:
+    def compute_outer(self, weight: Float[Array, " K"], vectors: Float[Array, "K D"]) -> Matrices:
         """Return each class's weighted outer product, pooled if the covariance is shared."""
         weighted = weight[:, None] * vectors
         if not self.dense:
@@ -59,7 +59,7 @@ class Structure:
             return get_backend(weighted).matmul(weighted.T, vectors)[None]
         return weighted[:, :, None] * vectors[:, None, :]
 
-    def constrain_scatter(self, scatter: Array, active: Bool[Array, "D"]) -> Array:
+    def constrain_scatter(self, scatter: Array, active: Bool[Array, " D"]) -> Array:
         """Convert scatter to this form: a scalar covariance has the sum over features."""
         if self.form != "scalar":
             return scatter
@@ -108,7 +108,7 @@ def scale_matrices(matrices: Matrices, factor: Float[Array, "*batch C"]) -> Matr
     return matrices * factor.reshape(factor.shape + (1,) * (matrices.ndim - factor.ndim))
 
 
-def restrict_features(matrices: Matrices, active: Bool[Array, "D"]) -> Matrices:
+def restrict_features(matrices: Matrices, active: Bool[Array, " D"]) -> Matrices:
     """Replace the rows and columns of ignored features by those of the identity."""
     xp = get_backend(matrices, active)
     if matrices.ndim == 2:
@@ -143,7 +143,7 @@ def invert_factors(matrices: Matrices, dense: bool, factorize: bool = False) -> 
     return (xp.invert_cholesky(flat) if factorize else xp.invert_lower(flat)).reshape(shape)
 
 
-def compute_whitener(matrices: Matrices, active: Bool[Array, "D"]) -> Matrices:
+def compute_whitener(matrices: Matrices, active: Bool[Array, " D"]) -> Matrices:
     """Return lower-triangular W with W M Wᵀ = I, and zeros for ignored features."""
     xp = get_backend(matrices, active)
     is_complete = xp.is_known_true(active)

@@ -18,7 +18,7 @@ from bayesgauss.data.schema import Table
 MAX_CLASSES = 10_000
 FOLD_COUNT = 5
 
-type Labels = Shaped[np.ndarray, "N"]
+type Labels = Shaped[np.ndarray, " N"]
 
 
 def _copy_to_host(vector: Any) -> Any:
@@ -61,7 +61,7 @@ def read_labels(y: Any) -> Labels:
     return labels
 
 
-def find_classes(labels: Labels) -> tuple[Shaped[np.ndarray, "K"], Int[np.ndarray, "N"]]:
+def find_classes(labels: Labels) -> tuple[Shaped[np.ndarray, " K"], Int[np.ndarray, " N"]]:
     """Return the sorted classes, and each row's index into them."""
     is_integer = labels.dtype.kind in "iu" and len(labels) > 0
     if is_integer and labels.min() >= 0 and labels.max() < MAX_CLASSES:
@@ -119,7 +119,7 @@ def _get_label_type(classes: Labels) -> type:
     return str if isinstance(first, str) else int if isinstance(first, float) else type(first)
 
 
-def encode_labels(classes: Labels, labels: Labels, remedy: str) -> Int[np.ndarray, "N"]:
+def encode_labels(classes: Labels, labels: Labels, remedy: str) -> Int[np.ndarray, " N"]:
     """Return the index of each of ``labels`` among ``classes``."""
     merged = merge_classes(classes, labels)
     if len(merged) > len(classes):
@@ -133,14 +133,14 @@ def _take_elements(indices: Array, array: Array) -> Array:
     return array[indices]
 
 
-def take_labels(labels: Labels, indices: Int[Array, "N"]) -> Shaped[Array, "N"]:
+def take_labels(labels: Labels, indices: Int[Array, " N"]) -> Shaped[Array, " N"]:
     """Look up labels, on the device of ``indices`` if JAX has their dtype."""
     if is_jax_array(converted := match_array_type(labels, indices)):
         return _take_elements(indices, converted)
     return labels.take(copy_to_host(indices))
 
 
-def _read_weights(sample_weight: Any, row_count: int) -> Float[np.ndarray, "N"]:
+def _read_weights(sample_weight: Any, row_count: int) -> Float[np.ndarray, " N"]:
     if isinstance(sample_weight, str | dict):
         raise ValueError(
             f"sample_weight is {sample_weight!r}. Give a number for each row, or use class_prior."
@@ -163,7 +163,7 @@ def _read_weights(sample_weight: Any, row_count: int) -> Float[np.ndarray, "N"]:
     return weight
 
 
-def _read_groups(groups: Any, row_count: int) -> UInt64[np.ndarray, "N"]:
+def _read_groups(groups: Any, row_count: int) -> UInt64[np.ndarray, " N"]:
     """Return a hash of each row's group, which is the same in every part of the data."""
     groups = np.asarray(_copy_to_host(groups))
     if groups.shape != (row_count,):
@@ -177,8 +177,8 @@ def _read_groups(groups: Any, row_count: int) -> UInt64[np.ndarray, "N"]:
 
 
 def assign_folds(
-    units: np.ndarray, labels: Int[np.ndarray, "N"], fold_count: int = FOLD_COUNT
-) -> Int[np.ndarray, "N"]:
+    units: np.ndarray, labels: Int[np.ndarray, " N"], fold_count: int = FOLD_COUNT
+) -> Int[np.ndarray, " N"]:
     """Assign whole units to pseudorandom folds, so that each class's units are spread over them."""
     codes = pd.factorize(units)[0]
     mean_label = np.bincount(codes, labels) / np.bincount(codes)
@@ -186,7 +186,7 @@ def assign_folds(
     return (np.argsort(order) % fold_count)[codes]
 
 
-def _find_unlabeled(labels: Labels, unlabeled_value: Any) -> Bool[np.ndarray, "N"]:
+def _find_unlabeled(labels: Labels, unlabeled_value: Any) -> Bool[np.ndarray, " N"]:
     """Flag the labels that equal ``unlabeled_value``, or its text in an array of text."""
     if pd.isna(unlabeled_value):
         return pd.isna(labels) | (labels.dtype.kind == "U" and labels == "nan")

@@ -38,7 +38,7 @@ def convert_to_dense(statistics: ClassStatistics) -> ClassStatistics:
 
 
 def validate_magnitudes(
-    minimum: Float[np.ndarray, "D"], maximum: Float[np.ndarray, "D"], schema: Schema
+    minimum: Float[np.ndarray, " D"], maximum: Float[np.ndarray, " D"], schema: Schema
 ) -> None:
     """Raise ``ValueError`` for a feature whose variance float64 cannot hold."""
     is_large = (maximum > MAX_VALUE) | (minimum < -MAX_VALUE)

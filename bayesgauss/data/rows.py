@@ -22,12 +22,12 @@ class LabeledRows(NamedTuple):
     """Rows with their class indices. An unlabelled row has the index K."""
 
     values: Float[Array, "N D"]
-    labels: Int[np.ndarray, "N"]
-    weight: Float[np.ndarray, "N"] | None = None  # None if all are one
-    groups: UInt64[np.ndarray, "N"] | None = None  # a hash of each row's group
+    labels: Int[np.ndarray, " N"]
+    weight: Float[np.ndarray, " N"] | None = None  # None if all are one
+    groups: UInt64[np.ndarray, " N"] | None = None  # a hash of each row's group
 
     @property
-    def weights(self) -> Float[np.ndarray, "N"]:
+    def weights(self) -> Float[np.ndarray, " N"]:
         return np.ones(len(self.labels)) if self.weight is None else self.weight
 
 
@@ -50,12 +50,12 @@ def take_rows(X: np.ndarray, indices: np.ndarray | slice) -> np.ndarray:
 
 
 @device_reduction
-def gather_rows(X: Float[Array, "N D"], indices: Int[Array, "n"]) -> Float[Array, "n D"]:
+def gather_rows(X: Float[Array, "N D"], indices: Int[Array, " n"]) -> Float[Array, "n D"]:
     """Copy some rows to the host, in float64."""
     return (X[indices] if is_jax_array(X) else take_rows(X, indices)).astype("float64", copy=False)
 
 
-def select_rows(rows: LabeledRows, indices: Int[np.ndarray, "n"]) -> LabeledRows:
+def select_rows(rows: LabeledRows, indices: Int[np.ndarray, " n"]) -> LabeledRows:
     weight, groups = (None if each is None else each[indices] for each in rows[2:])
     return LabeledRows(gather_rows(rows.values, indices), rows.labels[indices], weight, groups)
 
@@ -89,7 +89,7 @@ def find_observed_extremes(rows: LabeledRows, schema: Schema) -> tuple[np.ndarra
     return minimum, maximum
 
 
-def compute_medians(X: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "D"]:
+def compute_medians(X: Float[np.ndarray, "N D"]) -> Float[np.ndarray, " D"]:
     """Return the lower median of each feature's observed values; zero if it has none."""
     ranks = np.maximum((~np.isnan(X)).sum(0, keepdims=True) - 1, 0) // 2
     return np.nan_to_num(np.take_along_axis(np.sort(X, axis=0), ranks, axis=0)[0])
@@ -102,7 +102,7 @@ def fill_with_medians(X: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
 
 
 @device_reduction
-def _inspect_rows(X: Float[Array, "N D"], width: Int[Array, "D"]) -> tuple[Array, Array]:
+def _inspect_rows(X: Float[Array, "N D"], width: Int[Array, " D"]) -> tuple[Array, Array]:
     """Return each row's total width of NaN, and the flat index of the first infinity or −1."""
     xp = get_backend(X)
     is_infinite = xp.isinf(X)
@@ -112,7 +112,7 @@ def _inspect_rows(X: Float[Array, "N D"], width: Int[Array, "D"]) -> tuple[Array
 
 def count_missing_values(
     table: Table, row_indices: np.ndarray | None = None, has_indicators: bool = False
-) -> Int[np.ndarray, "N"]:
+) -> Int[np.ndarray, " N"]:
     """Return each row's number of NaN in numeric columns, and in any indicator columns.
 
     Raise ``ValueError`` for an infinity.
@@ -142,7 +142,7 @@ def count_missing_values(
 
 
 def group_by_missing_count(
-    missing_count: Int[np.ndarray, "N"], dense: bool, on_device: bool = False
+    missing_count: Int[np.ndarray, " N"], dense: bool, on_device: bool = False
 ) -> Iterator[tuple[int, Int[np.ndarray, "..."]]]:
     """Yield bounds on the missing count, with the indices of the rows to process under each.
 

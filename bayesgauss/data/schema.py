@@ -26,7 +26,7 @@ class Schema:
     isolated: dict[int, tuple[float, ...]] = dataclasses.field(default_factory=dict)
 
     @property
-    def is_categorical(self) -> Bool[np.ndarray, "D"]:
+    def is_categorical(self) -> Bool[np.ndarray, " D"]:
         return np.bincount(np.fromiter(self.levels, int), minlength=self.feature_count) > 0
 
     @property

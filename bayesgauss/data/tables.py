@@ -91,7 +91,7 @@ def read_table(X: Any, schema: Schema, owner: str) -> Table:
 
 
 @device_kernel
-def _replace_by_nan(X: Array, columns: Int[Array, "I"], values: Float[Array, "I"]) -> Array:
+def _replace_by_nan(X: Array, columns: Int[Array, " I"], values: Float[Array, " I"]) -> Array:
     xp = get_backend(X)
     X = X.astype("float64")
     for index in range(len(values)):
@@ -273,7 +273,7 @@ def _validate_text_column(source: _Source, index: int) -> None:
     validate_not_identifier(source.schema.describe_column(index), levels, int(counts.sum()))
 
 
-def _convert_to_numbers(values: _Column, schema: Schema, index: int) -> Float[np.ndarray, "N"]:
+def _convert_to_numbers(values: _Column, schema: Schema, index: int) -> Float[np.ndarray, " N"]:
     name = schema.describe_column(index)
     values = values if isinstance(values, np.ndarray) else np.asarray(values, object)
     if values.dtype.kind in "mM":
@@ -296,7 +296,7 @@ def _convert_to_numbers(values: _Column, schema: Schema, index: int) -> Float[np
         raise type(error)(f"{name} is not numeric: {error}. {_REMEDY}") from None
 
 
-def _encode_levels(values: _Column, schema: Schema, index: int) -> Float[np.ndarray, "N"]:
+def _encode_levels(values: _Column, schema: Schema, index: int) -> Float[np.ndarray, " N"]:
     """Return the code of each of a column's values; NaN for an unknown or missing one."""
     inverse, distinct = _factorize(values)
     levels = schema.levels[index]

@@ -18,11 +18,11 @@ from bayesgauss.model.prediction import map_scores
 
 def _find_cheapest(
     proba: Float[Array, "N K"], _: Array, cost: Float[Array, "K A"]
-) -> Int[Array, "N"]:
+) -> Int[Array, " N"]:
     return get_backend(proba).matmul(proba, cost).argmin(1)
 
 
-def decide(result: FitResult, table: Table, cost: Any) -> Shaped[Array, "N"]:
+def decide(result: FitResult, table: Table, cost: Any) -> Shaped[Array, " N"]:
     classes = result.classes
     extra = None
     if isinstance(cost, pd.DataFrame):

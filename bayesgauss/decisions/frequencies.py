@@ -20,13 +20,13 @@ from bayesgauss.model.prediction import predict_rows
 @device_reduction
 def _compute_observed_fraction(
     X: Float[Array, "N D"], discriminant: Discriminant
-) -> Float[Array, "N"]:
+) -> Float[Array, " N"]:
     return compute_observed_fraction(discriminant, X)
 
 
 def _maximize_likelihood(
-    likelihood: Float[np.ndarray, "R K"], weight: Float[np.ndarray, "R"], prior: np.ndarray
-) -> Float[np.ndarray, "K"]:
+    likelihood: Float[np.ndarray, "R K"], weight: Float[np.ndarray, " R"], prior: np.ndarray
+) -> Float[np.ndarray, " K"]:
     """Return the mixing proportions of the classes, given ``prior`` further rows of each."""
     total = weight.sum() + prior.sum()
 
@@ -45,7 +45,7 @@ def _maximize_likelihood(
 
 
 @np.errstate(all="ignore")
-def estimate_class_frequencies(result: FitResult, table: Table) -> Float[Array, "K"]:
+def estimate_class_frequencies(result: FitResult, table: Table) -> Float[Array, " K"]:
     """Fit the class frequencies to the rows' calibrated probabilities, by maximum likelihood.
 
     Rows that are like the held-out ones count as draws of a class from their probabilities, for

@@ -29,18 +29,18 @@ def _get_outlier_curve(record: HeldOutRecord | None) -> tuple[np.ndarray, np.nda
 def _calibrate_outlier_scores(
     scores: Float[Array, "N M"],
     X: Float[Array, "N D"],
-    is_present: Bool[Array, "M"],
-    constant: Float[Array, "D"],
+    is_present: Bool[Array, " M"],
+    constant: Float[Array, " D"],
     curve: tuple,
     dtype: str,
-) -> Float[Array, "N"]:
+) -> Float[Array, " N"]:
     xp = get_backend(scores)
     rank = xp.ndtr(xp.interp(xp.where(is_present, scores, xp.inf).min(1), *curve))
     has_changed = (xp.abs(X - constant) > 1e-6 * xp.abs(constant)).any(1)  # beyond float32's error
     return xp.where(has_changed, 1, rank).astype(dtype)
 
 
-def compute_atypicality(result: FitResult, table: Table) -> Float[Array, "N"]:
+def compute_atypicality(result: FitResult, table: Table) -> Float[Array, " N"]:
     model = result.model
     statistics = result.summary.statistics
     is_constant = ~statistics.active & ~result.schema.is_categorical

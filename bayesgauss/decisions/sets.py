@@ -22,8 +22,8 @@ from bayesgauss.model.prediction import map_scores
 
 class _SetRule(NamedTuple):
     discriminant: Discriminant  # which says what columns are in use
-    log_prior: Float[Array, "K"]
-    threshold: Float[Array, "K"]  # on the log-odds; NaN for a class without held-out rows
+    log_prior: Float[Array, " K"]
+    threshold: Float[Array, " K"]  # on the log-odds; NaN for a class without held-out rows
     min_observed_fraction: Float[Array, ""]
     temperature: Float[Array, ""]
     level: Float[Array, ""]
@@ -48,8 +48,8 @@ def _find_threshold(log_odds: np.ndarray, weight: np.ndarray, level: float) -> f
 
 
 def _find_thresholds(
-    record: HeldOutRecord, class_prior: Float[np.ndarray, "K"], level: float, by_class: bool
-) -> Float[np.ndarray, "K"]:
+    record: HeldOutRecord, class_prior: Float[np.ndarray, " K"], level: float, by_class: bool
+) -> Float[np.ndarray, " K"]:
     labels = record.labels
     weight = record.weight / record.design_effect
     count = np.bincount(labels, weight, len(class_prior))

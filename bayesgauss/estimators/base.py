@@ -208,7 +208,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
     def _predict(self, X: Any, output: str) -> Array:
         return predict_rows(self._result.model, self._read_table(X), output)
 
-    def predict(self, X: Any) -> Shaped[Array, "N"]:
+    def predict(self, X: Any) -> Shaped[Array, " N"]:
         """Return the most probable label of each row.
 
         Parameters
@@ -303,7 +303,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         """
         return self._predict(X, "joint_log_proba")
 
-    def score_samples(self, X: Any) -> Float[Array, "N"]:
+    def score_samples(self, X: Any) -> Float[Array, " N"]:
         """Return log p(x).
 
         Parameters
@@ -327,7 +327,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         """
         return self._predict(X, "log_marginal")
 
-    def decide(self, X: Any, cost: Any) -> Shaped[Array, "N"]:
+    def decide(self, X: Any, cost: Any) -> Shaped[Array, " N"]:
         """Return the actions with the least expected cost.
 
         ``cost[i, j]`` is the cost of action j when the true class is ``classes_[i]``. The first K
@@ -390,7 +390,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         by_class = validate_boolean("by_class", by_class)
         return predict_sets(self._result, self._read_table(X), level, by_class)
 
-    def estimate_class_prior(self, X: Any) -> Float[Array, "K"]:
+    def estimate_class_prior(self, X: Any) -> Float[Array, " K"]:
         """Estimate the class frequencies of unlabelled rows, for ``with_class_prior``.
 
         The classes must look as they did in training; only their frequencies may have shifted.
@@ -416,7 +416,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         """
         return estimate_class_frequencies(self._result, self._read_table(X))
 
-    def atypicality(self, X: Any) -> Float[Array, "N"]:
+    def atypicality(self, X: Any) -> Float[Array, " N"]:
         """Return how unlike every class each row is, from 0 to 1, for novelty detection.
 
         It is the fraction of held-out training rows that lie closer to their nearest class, by
@@ -533,7 +533,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         """
         return transform_rows(self._result, self._read_table(X))
 
-    def get_feature_names_out(self, input_features: Any = None) -> Shaped[np.ndarray, "A"]:
+    def get_feature_names_out(self, input_features: Any = None) -> Shaped[np.ndarray, " A"]:
         """Return the names of the columns of ``transform``.
 
         Parameters
@@ -575,7 +575,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         return summarize_model(self._result, type(self).__name__)
 
     @property
-    def classes_(self) -> Shaped[np.ndarray, "K"]:
+    def classes_(self) -> Shaped[np.ndarray, " K"]:
         """The sorted labels."""
         return self._result.classes.copy()
 
@@ -585,7 +585,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         return self._result.schema.feature_count
 
     @property
-    def feature_names_in_(self) -> Shaped[np.ndarray, "D"]:
+    def feature_names_in_(self) -> Shaped[np.ndarray, " D"]:
         """The column names, if they are all text."""
         columns = self._result.schema.columns
         if columns is None or not all(isinstance(name, str) for name in columns):
@@ -593,18 +593,18 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         return np.array(columns, object)
 
     @property
-    def is_categorical_(self) -> Bool[np.ndarray, "D"]:
+    def is_categorical_(self) -> Bool[np.ndarray, " D"]:
         """Which columns are categorical."""
         return self._result.schema.is_categorical
 
     @property
-    def categories_(self) -> list[Shaped[np.ndarray, "L"]]:
+    def categories_(self) -> list[Shaped[np.ndarray, " L"]]:
         """The levels of each categorical column. The pure functions take indices into them."""
         levels = self._result.schema.levels
         return [np.fromiter(levels[index], object) for index in sorted(levels)]
 
     @property
-    def class_count_(self) -> Float[np.ndarray, "K"]:
+    def class_count_(self) -> Float[np.ndarray, " K"]:
         """The total weight of each class."""
         return self._result.summary.statistics.count.copy()
 
@@ -621,7 +621,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         return map_leaves(np.array, discriminant)
 
     @property
-    def class_prior_(self) -> Float[np.ndarray, "K"]:
+    def class_prior_(self) -> Float[np.ndarray, " K"]:
         """The class probabilities."""
         return np.exp(self._result.model.discriminant.log_prior)
 
@@ -631,7 +631,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         return get_canonical_axes(self._result).scalings.copy()
 
     @property
-    def explained_variance_ratio_(self) -> Float[np.ndarray, "A"]:
+    def explained_variance_ratio_(self) -> Float[np.ndarray, " A"]:
         """Each canonical axis's proportion of the trace, which is the variance between classes."""
         return get_canonical_axes(self._result).proportion_of_trace
 

@@ -110,12 +110,12 @@ class BayesianMixtureClassifier(PosteriorClassifier):
         return fit_mixture(settings, recipe, tail_df, classes, table, rows)
 
     @property
-    def component_class_(self) -> Shaped[np.ndarray, "M"]:
+    def component_class_(self) -> Shaped[np.ndarray, " M"]:
         """The label of each component's class."""
         return self.classes_[self._result.best_member.component_classes]
 
     @property
-    def component_weight_(self) -> Float[np.ndarray, "M"]:
+    def component_weight_(self) -> Float[np.ndarray, " M"]:
         """Each component's probability within its class."""
         log_weight = self._result.best_member.discriminant.log_weight
         return np.ones(len(self.classes_)) if log_weight is None else np.exp(log_weight)

@@ -60,15 +60,15 @@ _COLUMNS = [
     *_add_standard_errors(*(f"{name}_minus_ml" for name in _PAIRED_SCORES)),
 ]
 
-type _Fold = tuple[Int[np.ndarray, "n"], Int[np.ndarray, "m"]]  # training and test indices
+type _Fold = tuple[Int[np.ndarray, " n"], Int[np.ndarray, " m"]]  # training and test indices
 
 
 class _Scores(NamedTuple):
     """One model's held-out results, in the order of the rows."""
 
-    predicted: Int[np.ndarray, "n"]
+    predicted: Int[np.ndarray, " n"]
     terms: RowTerms
-    clusters: Int[np.ndarray, "n"]
+    clusters: Int[np.ndarray, " n"]
     scheme: str
 
 
@@ -292,8 +292,8 @@ class _Experiment:
 
     def _score_predictions(
         self,
-        indices: Int[np.ndarray, "n"],
-        predictions: Float[np.ndarray, "n K"] | Int[np.ndarray, "n"],
+        indices: Int[np.ndarray, " n"],
+        predictions: Float[np.ndarray, "n K"] | Int[np.ndarray, " n"],
         scheme: str,
     ) -> _Scores:
         # Sorted by row, the terms of two models pair up whether or not they shared their folds.
@@ -319,7 +319,7 @@ def _summarize_scores(scores: _Scores, baseline: _Scores | None) -> dict[str, An
     return estimates | {"disagrees_with_ml": disagreement, "held_out": scores.scheme}
 
 
-def _take_rows(X: Any, indices: Int[np.ndarray, "n"]) -> Any:
+def _take_rows(X: Any, indices: Int[np.ndarray, " n"]) -> Any:
     if isinstance(X, np.ndarray):
         return X[indices]
     return (

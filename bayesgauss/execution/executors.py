@@ -98,7 +98,7 @@ def _map_on_device(
     rows: tuple,
     cost: RowCost,
     dtype: str | None,
-    indices: Int[np.ndarray, "n"] | None,
+    indices: Int[np.ndarray, " n"] | None,
     output: Array | None,
 ) -> tuple[Array, Int[np.ndarray, "..."]]:
     tile_rows = max(1, _DEVICE_TILE_ELEMENTS // max(cost.element_count, cost.device_element_count))
@@ -121,7 +121,7 @@ def map_rows(
     *extras: Any,
     cost: RowCost,
     dtype: str | None = None,
-    indices: Int[np.ndarray, "n"] | None = None,
+    indices: Int[np.ndarray, " n"] | None = None,
     output: Array | None = None,
 ) -> tuple[Array, Int[np.ndarray, "..."]]:
     """Apply ``kernel(operand, X, *extras)``, which maps rows to rows, in bounded memory.

@@ -32,7 +32,7 @@ from bayesgauss.model.model import Model
 class StreamState:
     """What ``partial_fit`` needs, beyond the statistics, to continue."""
 
-    tuned_at: Float[np.ndarray, "K"]  # the class weights at the last tuning
+    tuned_at: Float[np.ndarray, " K"]  # the class weights at the last tuning
     is_calibrated: bool = False
     is_stream: bool = False  # whether it came from ``partial_fit``
     open_classes: bool = False  # whether a batch may bring new labels

@@ -19,7 +19,7 @@ from bayesgauss.model.prediction import predict_rows
 
 def hold_out_training_rows(
     result: FitResult, rows: LabeledRows, max_refit_count: int | None = None
-) -> tuple[HeldOut, Int[np.ndarray, "N"]]:
+) -> tuple[HeldOut, Int[np.ndarray, " N"]]:
     """Validate training rows. Return their scorer, and each one's index in its sample.
 
     The index is −1 for a row whose label the fit did not use.

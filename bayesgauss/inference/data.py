@@ -267,7 +267,7 @@ def _add_rows(data: ModelData, source: Source, rows: LabeledRows) -> ModelData:
     levels = None if categorical is None else find_levels(categorical, rows.values)
     standardized = rows._replace(values=data.standardise(rows.values))
     is_labeled = rows.labels < class_count
-    is_complete = ~np.isnan(standardised.values).any(1)
+    is_complete = ~np.isnan(standardized.values).any(1)
     is_gaussian = data.matrix_name == "covariance" and data.component_sizes is None
     is_summarized = is_labeled & is_complete & is_gaussian
     statistics = None

@@ -28,8 +28,8 @@ MIN_EIGENVALUE = 1e-10  # of a correlation matrix; a smaller one is rounding err
 
 
 class _Projection(NamedTuple):
-    center: Float[Array, "D"]
-    active: Bool[Array, "D"]
+    center: Float[Array, " D"]
+    active: Bool[Array, " D"]
     scalings: Float[Array, "D A"]
     location: Float[Array, "K D"] | None = None  # the class means less the center
     precision: Float[Array, "D D"] | None = None  # within classes; None if it is diagonal
@@ -41,9 +41,9 @@ class Whitening(NamedTuple):
     It has these eigenvalues along ``basis``, and ``complement`` in all other directions.
     """
 
-    unit: Float[np.ndarray, "P"]
+    unit: Float[np.ndarray, " P"]
     basis: Float[np.ndarray, "P R"]
-    eigenvalues: Float[np.ndarray, "R"]
+    eigenvalues: Float[np.ndarray, " R"]
     complement: float
 
     def apply_power(self, rows: Float[np.ndarray, "N P"], power: float) -> Float[np.ndarray, "N P"]:
@@ -57,11 +57,11 @@ class Whitening(NamedTuple):
 class CanonicalAxes:
     """A row has the coordinates ``(x − center) @ scalings``."""
 
-    center: Float[np.ndarray, "D"]
+    center: Float[np.ndarray, " D"]
     scalings: Float[np.ndarray, "D A"]
-    eigenvalues: Float[np.ndarray, "A"]  # variance between classes over that within, descending
+    eigenvalues: Float[np.ndarray, " A"]  # variance between classes over that within, descending
     shrinkage_weight: float  # of the diagonal in the within-class covariance; 0 if it is exact
-    active: Bool[np.ndarray, "D"]
+    active: Bool[np.ndarray, " D"]
     location: Float[np.ndarray, "K D"]
     whitening: Whitening
 
@@ -70,7 +70,7 @@ class CanonicalAxes:
         return [f"LD{index + 1}" for index in range(len(self.eigenvalues))]
 
     @property
-    def proportion_of_trace(self) -> Float[np.ndarray, "A"]:
+    def proportion_of_trace(self) -> Float[np.ndarray, " A"]:
         return self.eigenvalues / self.eigenvalues.sum()
 
     @cached_property

@@ -81,12 +81,12 @@ class Member:
     temperature: float = 1.0
     latent: frozenset[LatentVariable] = frozenset()  # what the statistics are expectations over
     unit_weight: float = 1.0  # of one independent row, which sizes a maximum-likelihood floor
-    component_class: Int[np.ndarray, "M"] | None = None
+    component_class: Int[np.ndarray, " M"] | None = None
     tail_df: float | None = None
     features: FeatureMap | None = None
     level_count: Float[np.ndarray, "K L"] | None = None  # None without a categorical factor
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
-    has_min_floor: Bool[np.ndarray, "C"] | bool = False  # see ``HeldOut.get_fold_member``
+    has_min_floor: Bool[np.ndarray, " C"] | bool = False  # see ``HeldOut.get_fold_member``
     # These keep the predictions of a saved model as they were in the release that saved it.
     adapts_temperature: bool = True
     saved_prior: NIW | None = None  # what that release derived from ``prior``
@@ -110,7 +110,7 @@ class Member:
         return dataclasses.replace(self, statistics=convert_to_dense(self.statistics))
 
     @cached_property
-    def class_weight(self) -> Float[np.ndarray, "K"]:
+    def class_weight(self) -> Float[np.ndarray, " K"]:
         """The total weight of each class."""
         count = self.statistics.count
         return count if self.component_class is None else np.bincount(self.component_class, count)
@@ -120,7 +120,7 @@ class Member:
         return map_to_features(self.features, rows)
 
     @property
-    def component_classes(self) -> Int[np.ndarray, "M"]:
+    def component_classes(self) -> Int[np.ndarray, " M"]:
         """The class of each component, also where each class has one."""
         classes = self.component_class
         return np.arange(len(self.statistics.count)) if classes is None else classes
@@ -257,7 +257,7 @@ class Member:
         return np.where(in_use, scale_matrices(posterior.scale, factor[: len(posterior.df)]), 0)
 
     @np.errstate(all="ignore")
-    def compute_log_evidence(self, class_prior: Float[np.ndarray, "K"] | None) -> float:
+    def compute_log_evidence(self, class_prior: Float[np.ndarray, " K"] | None) -> float:
         """Return log p(X, y); NaN if the prior is improper or there are latent variables."""
         if self.latent or not self.has_proper_prior:
             return np.nan

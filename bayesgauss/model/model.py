@@ -32,11 +32,11 @@ class Model:
     """The first member provides densities and samples. It is immutable, so threads may share it."""
 
     members: tuple[Member, ...]
-    class_weight: Float[np.ndarray, "K"]  # the weight of each class, over all training rows
-    class_prior: Float[np.ndarray, "K"] | None = None
+    class_weight: Float[np.ndarray, " K"]  # the weight of each class, over all training rows
+    class_prior: Float[np.ndarray, " K"] | None = None
     dtype: str = "float64"
     weights: tuple[float, ...] = (1.0,)  # of the members' tempered log-densities
-    min_likelihood_ratio: Float[np.ndarray, "K"] | None = None
+    min_likelihood_ratio: Float[np.ndarray, " K"] | None = None
     candidates: dict[str, list[Any]] | None = None  # of a stack: the columns of a table of them
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Model:
         return self.candidates is not None
 
     @np.errstate(all="ignore")
-    def compute_class_log_prior(self, class_prior: np.ndarray | None) -> Float[np.ndarray, "K"]:
+    def compute_class_log_prior(self, class_prior: np.ndarray | None) -> Float[np.ndarray, " K"]:
         return compute_log_prior(self.class_weight, self.members[0].method, class_prior)
 
     @cached_property

@@ -172,7 +172,7 @@ def create_noise_source(rng: np.random.Generator) -> NoiseSource:
 @np.errstate(all="ignore")
 def simulate_rows(
     model: Model, row_count: int, seed: int
-) -> tuple[Float[np.ndarray, "N D"], Int[np.ndarray, "N"]]:
+) -> tuple[Float[np.ndarray, "N D"], Int[np.ndarray, " N"]]:
     """Draw rows and their class indices."""
     discriminant = get_members(model.discriminant)[0]
     noise = create_noise_source(np.random.default_rng(seed))

@@ -104,8 +104,8 @@ def roc_curves(models: Any, X: Any, y: Any, *, label: Any = None, ax: Axes | Non
 
 
 def _assign_bins(
-    confidence: Float[np.ndarray, "N"], bins: int, min_rows: int
-) -> Int[np.ndarray, "N"]:
+    confidence: Float[np.ndarray, " N"], bins: int, min_rows: int
+) -> Int[np.ndarray, " N"]:
     """Return each row's bin. A bin with too few rows joins the next, or at the top the last."""
     _, occupied, counts = np.unique(
         np.minimum(np.ceil(confidence * bins), bins), return_inverse=True, return_counts=True

@@ -29,9 +29,9 @@ _SIMULATED_PER_ROW = 10
 def _compute_distances(
     model: Member,
     X: Float[np.ndarray, "N D"],
-    labels: Int[np.ndarray, "N"],
+    labels: Int[np.ndarray, " N"],
     rng: np.random.Generator,
-) -> tuple[Int[np.ndarray, "N"], Float[np.ndarray, "N"]]:
+) -> tuple[Int[np.ndarray, " N"], Float[np.ndarray, " N"]]:
     """Return a component of each row's class, and the row's squared distance from it."""
     discriminant = model.discriminant
     components = labels.astype(int)
@@ -51,7 +51,7 @@ def _compute_distances(
 
 def _compute_expected_quantiles(
     discriminant: Discriminant, component: int, row_count: int, rng: np.random.Generator
-) -> Float[np.ndarray, "N"]:
+) -> Float[np.ndarray, " N"]:
     levels = (np.arange(row_count) + 0.5) / row_count
     dimension = discriminant.active.sum()
     if discriminant.df is None:

@@ -27,7 +27,7 @@ from bayesgauss.data.rows import split_rows
 type AnyDiscriminant = Discriminant | StackedDiscriminant
 
 
-def _compute_marginal_whitener(discriminant: Discriminant, kept: Int[np.ndarray, "P"]) -> Matrices:
+def _compute_marginal_whitener(discriminant: Discriminant, kept: Int[np.ndarray, " P"]) -> Matrices:
     if not discriminant.structure.dense:
         return discriminant.whitener[:, kept]
     whitener = restrict_features(discriminant.whitener, discriminant.active)

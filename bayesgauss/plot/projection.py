@@ -27,7 +27,7 @@ _MEAN_STYLE: dict[str, Any] = {
 
 
 def _draw_histograms(
-    ax: Axes, values: Float[np.ndarray, "N"], labels: Int[np.ndarray, "N"], classes: Labels
+    ax: Axes, values: Float[np.ndarray, " N"], labels: Int[np.ndarray, " N"], classes: Labels
 ) -> list[style.LegendEntry]:
     edges = np.histogram_bin_edges(values, int(np.clip(2 * len(values) ** 0.5, *_BIN_COUNT_RANGE)))
     entries: list[style.LegendEntry] = []

@@ -46,7 +46,7 @@ def _set_score_scale(ax: Axes, direction: str, scores: Float[np.ndarray, "..."])
 
 
 def _generate_splits(
-    codes: Int[np.ndarray, "N"], repeats: int, seed: int
+    codes: Int[np.ndarray, " N"], repeats: int, seed: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield training and test rows. Any prefix of the former has the classes in proportion."""
     rng = np.random.default_rng(seed)

@@ -67,7 +67,7 @@ def label_axes(ax: Axes, x: str, y: str) -> None:
 def draw_points(
     ax: Axes,
     points: Float[np.ndarray, "N 2"],
-    labels: Int[np.ndarray, "N"],
+    labels: Int[np.ndarray, " N"],
     classes: Labels,
     dense_alpha: float = 0.7,
 ) -> list[LegendEntry]:

@@ -19,16 +19,16 @@ _CHANCE_GAIN = 4.0  # in total log loss, from choosing among candidates on pure 
 class CalibrationRows(NamedTuple):
     """The rows of a sample whose held-out scores are used."""
 
-    indices: Int[np.ndarray, "N"]
-    labels: Int[np.ndarray, "N"]
-    weight: Float[np.ndarray, "N"]
+    indices: Int[np.ndarray, " N"]
+    labels: Int[np.ndarray, " N"]
+    weight: Float[np.ndarray, " N"]
     log_prior: Float[np.ndarray, "K 1"]  # each class's proportion of ``weight``
-    observed_fraction: Float[np.ndarray, "N"]
+    observed_fraction: Float[np.ndarray, " N"]
 
 
 def compute_row_losses(
     scores: Float[np.ndarray, "K N"], rows: CalibrationRows
-) -> tuple[Float[np.ndarray, "N"], Float[np.ndarray, "K N"]]:
+) -> tuple[Float[np.ndarray, " N"], Float[np.ndarray, "K N"]]:
     """Return each row's log loss and probabilities, given its tempered log-densities."""
     logits = scores + rows.log_prior
     logits -= logits.max(0)
@@ -79,7 +79,7 @@ def fit_temperature(
 
 def fit_weights(
     scores: Float[np.ndarray, "J K N"], rows: CalibrationRows
-) -> Float[np.ndarray, "J"]:
+) -> Float[np.ndarray, " J"]:
     """Return nonnegative weights for calibrated scores, with the least penalised robust loss."""
     total = max(rows.weight.sum(), 1.0)
     default = np.full(len(scores), 1 / len(scores))

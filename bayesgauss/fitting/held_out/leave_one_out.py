@@ -96,7 +96,7 @@ def compute_level_terms(member: Member, rows: LabeledRows) -> Float[np.ndarray, 
     return terms
 
 
-def _find_rank_changes(member: Member, rows: LabeledRows) -> Bool[np.ndarray, "N"]:
+def _find_rank_changes(member: Member, rows: LabeledRows) -> Bool[np.ndarray, " N"]:
     """Flag the rows without which a feature would be ignored, or a covariance get another floor."""
     # The automatic prior holds its features, and EM's statistics cannot have rows subtracted.
     if isinstance(member.prior, Shrinkage) or member.latent:

@@ -22,14 +22,14 @@ MAX_CONFUSION_CLASSES = 1000
 
 
 class HeldOutRecord(NamedTuple):
-    labels: Int[np.ndarray, "n"]
-    predicted: Int[np.ndarray, "n"]  # under ``decision_log_prior``
-    log_odds: Float[np.ndarray, "n"]  # of the true class under ``log_prior``, ascending
-    weight: Float[np.ndarray, "n"]  # sums to about the number of rows, less their copies
-    log_prior: Float[np.ndarray, "K"]  # of the training rows, whatever ``class_prior`` is
-    decision_log_prior: Float[np.ndarray, "K"]
-    outlier_scores: Float[np.ndarray, "m"]  # ascending
-    outlier_quantiles: Float[np.ndarray, "m"]  # the normal quantile of each one's rank
+    labels: Int[np.ndarray, " n"]
+    predicted: Int[np.ndarray, " n"]  # under ``decision_log_prior``
+    log_odds: Float[np.ndarray, " n"]  # of the true class under ``log_prior``, ascending
+    weight: Float[np.ndarray, " n"]  # sums to about the number of rows, less their copies
+    log_prior: Float[np.ndarray, " K"]  # of the training rows, whatever ``class_prior`` is
+    decision_log_prior: Float[np.ndarray, " K"]
+    outlier_scores: Float[np.ndarray, " m"]  # ascending
+    outlier_quantiles: Float[np.ndarray, " m"]  # the normal quantile of each one's rank
     temperature: float  # that calibrates the model's tempered log-densities
     # Row k is class k's mean calibrated probabilities under equal priors; NaN if it has no rows.
     confusion: Float[np.ndarray, "K K"] | None
@@ -95,7 +95,7 @@ def record_held_out(model: Model, held_out: HeldOut) -> HeldOutRecord:
     )
 
 
-def _subsample_sorted(weight: Float[np.ndarray, "n"]) -> tuple[np.ndarray, np.ndarray]:
+def _subsample_sorted(weight: Float[np.ndarray, " n"]) -> tuple[np.ndarray, np.ndarray]:
     """Return a bounded number of evenly spaced indices, and the weight that each stands for."""
     if len(weight) <= MAX_ROW_COUNT:
         return np.arange(len(weight)), weight
@@ -105,7 +105,7 @@ def _subsample_sorted(weight: Float[np.ndarray, "n"]) -> tuple[np.ndarray, np.nd
     return indices, counts * step
 
 
-def _recover_outlier_weight(record: HeldOutRecord) -> Float[np.ndarray, "m"]:
+def _recover_outlier_weight(record: HeldOutRecord) -> Float[np.ndarray, " m"]:
     rank = ndtr(record.outlier_quantiles)
     bounds = np.r_[0, (rank[1:] + rank[:-1]) / 2, 1]
     return (record.weight.sum() * np.diff(bounds))[: len(rank)]

@@ -35,7 +35,7 @@ from bayesgauss.model.prediction import score_under_member
 _MAX_SCORE_RANGE = 1e6
 MAX_ROW_COUNT = 6144
 
-type Indices = Int[np.ndarray, "n"]
+type Indices = Int[np.ndarray, " n"]
 
 
 def _normalize_scores(scores: Float[np.ndarray, "... K"]) -> Float[np.ndarray, "... K"]:
@@ -73,7 +73,7 @@ class HeldOut:
         return HeldOut(dataclasses.replace(sample, rows=sample.rows._replace(values=X)))
 
     @cached_property
-    def _has_missing_values(self) -> Bool[np.ndarray, "D"]:
+    def _has_missing_values(self) -> Bool[np.ndarray, " D"]:
         return np.isnan(self.sample.rows.values).any(0) & ~self.sample.schema.is_categorical
 
     def has_closed_form(self, member: Member) -> bool:
@@ -115,7 +115,7 @@ class HeldOut:
         count[true_class] = subtract_weight(count[true_class], sample.removed[indices])
         return count
 
-    def _find_scorable_rows(self, member: Member) -> Bool[np.ndarray, "N"]:
+    def _find_scorable_rows(self, member: Member) -> Bool[np.ndarray, " N"]:
         """Flag the rows without which their class still has rows to be fitted to.
 
         Maximum likelihood needs two: with one, the class would have a floor for a covariance.

@@ -28,13 +28,13 @@ _MIN_RESPONSIBILITY = 1e-8
 class Assignment(NamedTuple):
     """The pairs of a row and a component that takes some of its weight."""
 
-    row: Int[np.ndarray, "P"]
-    component: Int[np.ndarray, "P"]
-    responsibility: Float[np.ndarray, "P"]
-    tail_weight: Float[np.ndarray, "P"]  # one, unless the likelihood is a Student-t
+    row: Int[np.ndarray, " P"]
+    component: Int[np.ndarray, " P"]
+    responsibility: Float[np.ndarray, " P"]
+    tail_weight: Float[np.ndarray, " P"]  # one, unless the likelihood is a Student-t
 
 
-def assign_whole_rows(row: Int[np.ndarray, "P"], component: Int[np.ndarray, "P"]) -> Assignment:
+def assign_whole_rows(row: Int[np.ndarray, " P"], component: Int[np.ndarray, " P"]) -> Assignment:
     return Assignment(row, component, np.ones(len(row)), np.ones(len(row)))
 
 
@@ -92,7 +92,7 @@ def _assign_block(
 
 
 def assign_rows(
-    member: Member, rows: LabeledRows, source: np.ndarray, missing_count: Int[np.ndarray, "N"]
+    member: Member, rows: LabeledRows, source: np.ndarray, missing_count: Int[np.ndarray, " N"]
 ) -> Assignment:
     """Assign ``rows`` of Gaussian features, mapped from the table ``source``, by probability."""
     class_count = len(member.class_weight)

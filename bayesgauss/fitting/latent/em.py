@@ -115,7 +115,7 @@ class ExpectationStep:
         self,
         member: Member,
         rows: LabeledRows,
-        indices: Int[np.ndarray, "n"],
+        indices: Int[np.ndarray, " n"],
         gaussians: _Gaussians,
     ) -> ClassStatistics:
         """Return the expected statistics of ``rows.values[indices]``, by component."""

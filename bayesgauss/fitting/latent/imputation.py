@@ -19,14 +19,14 @@ class ObservedMoments(NamedTuple):
 
     weight: Float[np.ndarray, "K D"]
     mean: Float[np.ndarray, "K D"]  # the overall mean, where a class has no value
-    within: Float[np.ndarray, "D"]  # the variance within classes
-    total: Float[np.ndarray, "D"]  # the variance over all classes
-    minimum: Float[np.ndarray, "D"]
-    maximum: Float[np.ndarray, "D"]
+    within: Float[np.ndarray, " D"]  # the variance within classes
+    total: Float[np.ndarray, " D"]  # the variance over all classes
+    minimum: Float[np.ndarray, " D"]
+    maximum: Float[np.ndarray, " D"]
 
 
 def _summarize_feature(
-    values: Float[np.ndarray, "N"], rows: LabeledRows, class_count: int
+    values: Float[np.ndarray, " N"], rows: LabeledRows, class_count: int
 ) -> tuple:
     """Return one feature's part of ``ObservedMoments``."""
     is_observed = ~np.isnan(values) & (rows.weights > 0)
@@ -52,7 +52,7 @@ def compute_observed_moments(rows: LabeledRows, class_count: int) -> ObservedMom
 
 
 def describe_unobserved(
-    statistics: ClassStatistics, observed: ObservedMoments, classes: Int[np.ndarray, "M"]
+    statistics: ClassStatistics, observed: ObservedMoments, classes: Int[np.ndarray, " M"]
 ) -> ClassStatistics:
     """Give a class the overall marginal of each feature that it never observed.
 
@@ -81,7 +81,7 @@ def describe_unobserved(
 
 
 def _regress_mean(
-    statistics: ClassStatistics, index: int, is_unobserved: Bool[np.ndarray, "D"]
+    statistics: ClassStatistics, index: int, is_unobserved: Bool[np.ndarray, " D"]
 ) -> np.ndarray:
     """Predict a class's unobserved means from its others, by the other classes' total covariance.
 

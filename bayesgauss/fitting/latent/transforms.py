@@ -21,7 +21,7 @@ _MAX_ROW_COUNT = 512
 
 def _search_transforms(
     X: Float[np.ndarray, "N D"], weight: Float[np.ndarray, "N D"], labels: np.ndarray
-) -> tuple[Float[np.ndarray, "D"], Float[np.ndarray, "D"]]:
+) -> tuple[Float[np.ndarray, " D"], Float[np.ndarray, " D"]]:
     """Return each feature's best center and scale, or zeros for the identity."""
     median = compute_medians(X)
     membership = (labels == np.unique(labels)[:, None]).astype(float)
@@ -30,7 +30,7 @@ def _search_transforms(
     class_weight = membership @ weight
     total = weight.sum(0)
 
-    def compute_log_likelihood(values: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "D"]:
+    def compute_log_likelihood(values: Float[np.ndarray, "N D"]) -> Float[np.ndarray, " D"]:
         mean = membership @ (weight * values) / replace_zeros(class_weight)
         scatter = membership @ (weight * np.square(values - membership.T @ mean))
         # Shrunk to the pooled variance, or a class that is constant would win by its own spike.

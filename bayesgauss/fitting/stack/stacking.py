@@ -24,7 +24,7 @@ _MIN_WEIGHT = 0.02  # a smaller one is not worth its time in every prediction
 _OUTLIER_PSEUDOCOUNT = 1 / 32  # rows of a class that are allowed for wherever another is likely
 
 
-def _drop_small_weights(weights: Float[np.ndarray, "J"]) -> Float[np.ndarray, "J"]:
+def _drop_small_weights(weights: Float[np.ndarray, " J"]) -> Float[np.ndarray, " J"]:
     kept = weights * (weights >= _MIN_WEIGHT * weights.sum())
     return np.round(kept * weights.sum() / max(kept.sum(), 1e-300), 3)
 
@@ -55,7 +55,7 @@ def _rank_candidate(candidate: Candidate) -> tuple[bool, float]:
     return settings.indicators or settings.covariance_type != "full", candidate.log_loss
 
 
-def _compute_min_likelihood_ratio(result: FitResult) -> Float[np.ndarray, "K"]:
+def _compute_min_likelihood_ratio(result: FitResult) -> Float[np.ndarray, " K"]:
     """A class's n rows cannot rule out that a fraction of about 1/n of it looks like another."""
     assert result.sample is not None
     count = result.model.class_weight / min(1.0, result.sample.unit_weight)

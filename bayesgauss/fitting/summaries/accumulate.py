@@ -57,7 +57,7 @@ def merge_any_statistics(a: ClassStatistics, b: ClassStatistics) -> ClassStatist
 
 
 def reindex_classes(
-    per_class: np.ndarray, indices: Int[np.ndarray, "k"], class_count: int
+    per_class: np.ndarray, indices: Int[np.ndarray, " k"], class_count: int
 ) -> np.ndarray:
     """Move each class to its index among ``class_count``; the others get zeros."""
     reindexed = np.zeros((class_count, *per_class.shape[1:]))
@@ -114,7 +114,7 @@ def accumulate_statistics(
     rows: LabeledRows,
     class_count: int,
     covariance_type: str,
-    indices: Int[np.ndarray, "n"] | None = None,
+    indices: Int[np.ndarray, " n"] | None = None,
     imputer: Imputer | None = None,
     allow_low_rank: bool = False,
 ) -> ClassStatistics:
@@ -163,7 +163,9 @@ def accumulate_statistics(
     return reduce(merge_any_statistics, map(accumulate_part, part_starts))
 
 
-def _choose_block_rows(X: Array, class_sizes: Int[np.ndarray, "K"], imputer: Imputer | None) -> int:
+def _choose_block_rows(
+    X: Array, class_sizes: Int[np.ndarray, " K"], imputer: Imputer | None
+) -> int:
     """Return the size of padded blocks, or 0 to go class by class."""
     class_count = len(class_sizes)
     feature_count = X.shape[1]
@@ -190,10 +192,10 @@ def _choose_block_rows(X: Array, class_sizes: Int[np.ndarray, "K"], imputer: Imp
 class _SortedRows(NamedTuple):
     """Rows of ``X`` by class: class k has ``order[starts[k]:starts[k + 1]]``."""
 
-    order: Int[Array, "N"]
-    starts: Int[Array, "K+1"]
-    weight: Float[Array, "N"] | None  # in the same order
-    count: Float[Array, "K"]
+    order: Int[Array, " N"]
+    starts: Int[Array, " K+1"]
+    weight: Float[Array, " N"] | None  # in the same order
+    count: Float[Array, " K"]
 
 
 class _Moments(NamedTuple):
@@ -201,8 +203,8 @@ class _Moments(NamedTuple):
 
     total: Float[Array, "B D"]
     scatter: Array
-    minimum: Float[Array, "D"]
-    maximum: Float[Array, "D"]
+    minimum: Float[Array, " D"]
+    maximum: Float[Array, " D"]
 
 
 def _add_moments(a: _Moments, b: _Moments) -> _Moments:
@@ -237,7 +239,7 @@ def _center_moments(
 def _sum_residuals(
     values: Float[Array, "B n D"],
     weight: Float[Array, "B n"] | None,
-    block_class: Int[Array, "B"],
+    block_class: Int[Array, " B"],
     origin: Float[Array, "K D"],
     structure: Structure,
     imputer: Imputer | None,
@@ -334,8 +336,8 @@ def _gather_blocks(
 def _summarize_blocks(
     X: Float[Array, "N D"],
     rows: _SortedRows,
-    block_class: Int[Array, "B"],
-    block_starts: Int[Array, "B"],
+    block_class: Int[Array, " B"],
+    block_starts: Int[Array, " B"],
     imputer: Imputer | None,
     covariance_type: str,
     block_rows: int,

@@ -30,9 +30,9 @@ class IsolatedValue(NamedTuple):
 class OtherRows(NamedTuple):
     """What is known of the rows that a batch is added to."""
 
-    minimum: Float[np.ndarray, "D"]
-    maximum: Float[np.ndarray, "D"]
-    class_weight: Float[np.ndarray, "K"]  # their weight in each of the batch's classes
+    minimum: Float[np.ndarray, " D"]
+    maximum: Float[np.ndarray, " D"]
+    class_weight: Float[np.ndarray, " K"]  # their weight in each of the batch's classes
     row_count: int
     isolated: dict[int, tuple[float, ...]]
 
@@ -44,8 +44,8 @@ class OtherRows(NamedTuple):
 
 
 def _screen_columns(
-    rows: LabeledRows, minimum: Float[np.ndarray, "D"], maximum: Float[np.ndarray, "D"]
-) -> Bool[np.ndarray, "D"]:
+    rows: LabeledRows, minimum: Float[np.ndarray, " D"], maximum: Float[np.ndarray, " D"]
+) -> Bool[np.ndarray, " D"]:
     """Flag the columns that may have an isolated value, from their extremes and a few rows."""
     row_count = len(rows.labels)
     indices = np.arange(0, row_count, 1 + row_count // _SCREENED_ROW_COUNT)
@@ -59,7 +59,7 @@ def _screen_columns(
 
 
 def _find_inner_range(
-    distinct: Float[np.ndarray, "n"], counts: np.ndarray
+    distinct: Float[np.ndarray, " n"], counts: np.ndarray
 ) -> tuple[float, float] | None:
     """Return the narrowest range of sorted values outside of which all are isolated, if any."""
     sizes = range(_MAX_VALUE_COUNT + 1)
@@ -85,8 +85,8 @@ def _gather_column(X: np.ndarray, column: int) -> np.ndarray:
 
 def find_isolated_values(
     rows: LabeledRows,
-    minimum: Float[np.ndarray, "D"],
-    maximum: Float[np.ndarray, "D"],
+    minimum: Float[np.ndarray, " D"],
+    maximum: Float[np.ndarray, " D"],
     other: OtherRows | None = None,
     is_batch: bool = False,
 ) -> list[IsolatedValue]:

@@ -18,12 +18,12 @@ _MIN_CHANCE_RATIO = 0.25  # of a row's expected chance repeats to the repeats fo
 
 
 @cache
-def _get_hash_multipliers(feature_count: int) -> UInt64[np.ndarray, "D"]:
+def _get_hash_multipliers(feature_count: int) -> UInt64[np.ndarray, " D"]:
     return np.random.PCG64(0).random_raw(feature_count) | 1
 
 
 @device_reduction
-def _hash_values(X: Float[Array, "N D"]) -> UInt64[Array, "N"]:
+def _hash_values(X: Float[Array, "N D"]) -> UInt64[Array, " N"]:
     xp = get_backend(X)
     bits = xp.where(X == 0, 0, X.astype("float64", copy=False)).view("uint64")  # without −0.0
     # A product keeps trailing zeros, so the sign and the exponent must reach the lowest bits.
@@ -32,7 +32,7 @@ def _hash_values(X: Float[Array, "N D"]) -> UInt64[Array, "N"]:
     return xp.einsum("nd,d->n", bits, _get_hash_multipliers(X.shape[1]))
 
 
-def hash_rows(rows: LabeledRows) -> UInt64[np.ndarray, "N"]:
+def hash_rows(rows: LabeledRows) -> UInt64[np.ndarray, " N"]:
     """Return uniform 64-bit values, which are equal for rows with equal values, label and group."""
     keys = np.empty(len(rows.labels), np.uint64)
     for block, X in split_table(rows.values, 16 * rows.values.shape[1]):
@@ -47,12 +47,12 @@ def hash_rows(rows: LabeledRows) -> UInt64[np.ndarray, "N"]:
 
 
 class Duplicates(NamedTuple):
-    first: Int[np.ndarray, "n"]  # a row with each distinct key, in the order of the keys
-    inverse: Int[np.ndarray, "N"]  # each row's index into ``first``
-    weight: Float[np.ndarray, "n"]  # the total of each
+    first: Int[np.ndarray, " n"]  # a row with each distinct key, in the order of the keys
+    inverse: Int[np.ndarray, " N"]  # each row's index into ``first``
+    weight: Float[np.ndarray, " n"]  # the total of each
 
 
-def find_duplicates(keys: UInt64[np.ndarray, "N"], weight: np.ndarray | None) -> Duplicates:
+def find_duplicates(keys: UInt64[np.ndarray, " N"], weight: np.ndarray | None) -> Duplicates:
     order = np.argsort(keys)
     is_first = np.ones(len(keys), bool)
     is_first[1:] = np.diff(keys[order]) != 0
@@ -61,15 +61,15 @@ def find_duplicates(keys: UInt64[np.ndarray, "N"], weight: np.ndarray | None) ->
     return Duplicates(order[is_first], inverse, np.bincount(inverse, weight).astype(float))
 
 
-def _count_matches(codes: np.ndarray) -> Int[np.ndarray, "N"]:
+def _count_matches(codes: np.ndarray) -> Int[np.ndarray, " N"]:
     """Return how many other rows have each row's code."""
     _, inverse, counts = np.unique(codes, return_inverse=True, return_counts=True)
     return counts[inverse] - 1
 
 
 def _find_chance_repeats(
-    X: Float[np.ndarray, "N D"], weight: Float[np.ndarray, "N"], is_categorical: np.ndarray
-) -> Bool[np.ndarray, "N"]:
+    X: Float[np.ndarray, "N D"], weight: Float[np.ndarray, " N"], is_categorical: np.ndarray
+) -> Bool[np.ndarray, " N"]:
     """Flag the repeated rows among distinct ones that new rows would also repeat.
 
     The expected number of chance repeats is the number of rows, times each column's probability
@@ -99,7 +99,7 @@ def _find_chance_repeats(
     return expected > threshold
 
 
-def _find_observation_weight(rows: LabeledRows) -> Float[np.ndarray, "N"]:
+def _find_observation_weight(rows: LabeledRows) -> Float[np.ndarray, " N"]:
     """Return 1, or the least weight in a row's class if the others are multiples of that."""
     unit = np.ones(int(rows.labels.max()) + 1)
     for label in np.unique(rows.labels):
@@ -111,8 +111,8 @@ def _find_observation_weight(rows: LabeledRows) -> Float[np.ndarray, "N"]:
 
 class DistinctRows(NamedTuple):
     rows: LabeledRows  # each with the total weight of its repeats
-    removed: Float[np.ndarray, "n"]  # the weight to hold out: all of it, or one of chance repeats
-    inverse: Int[np.ndarray, "N"]  # each given row's index among them
+    removed: Float[np.ndarray, " n"]  # the weight to hold out: all of it, or one of chance repeats
+    inverse: Int[np.ndarray, " N"]  # each given row's index among them
 
 
 def merge_repeats(rows: LabeledRows, schema: Schema) -> DistinctRows:

@@ -14,12 +14,12 @@ from bayesgauss.execution.reduction import sort_by_class
 from bayesgauss.fitting.summaries.repeats import find_duplicates, hash_rows
 
 
-def _get_class_quota(sizes: Int[np.ndarray, "K"], limit: int) -> int:
+def _get_class_quota(sizes: Int[np.ndarray, " K"], limit: int) -> int:
     """Return the rows that a sample of ``limit`` keeps of each class, however rare it is."""
     return max(1, limit // (2 * max(1, int(np.count_nonzero(sizes)))))
 
 
-def _select_lowest(labels: Int[np.ndarray, "N"], limit: int) -> Bool[np.ndarray, "N"]:
+def _select_lowest(labels: Int[np.ndarray, " N"], limit: int) -> Bool[np.ndarray, " N"]:
     """Of rows in order of priority, keep the first ``limit``, and half as many for rare classes."""
     classes = sort_by_class(labels, int(labels.max(initial=0)) + 1)
     quota = _get_class_quota(classes.sizes, limit)
@@ -34,11 +34,11 @@ def _select_lowest(labels: Int[np.ndarray, "N"], limit: int) -> Bool[np.ndarray,
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Part:
     rows: LabeledRows
-    known_priority: UInt64[np.ndarray, "N"] | None
-    rate: Float[np.ndarray, "N"] | None = None  # the probability with which each row was drawn
+    known_priority: UInt64[np.ndarray, " N"] | None
+    rate: Float[np.ndarray, " N"] | None = None  # the probability with which each row was drawn
 
     @cached_property
-    def priority(self) -> UInt64[np.ndarray, "N"]:
+    def priority(self) -> UInt64[np.ndarray, " N"]:
         """Hashed only once parts are merged, which most fits never are."""
         if self.known_priority is not None:
             return self.known_priority
@@ -69,7 +69,7 @@ def _compact_part(rows: LabeledRows, priority: np.ndarray, limit: int) -> _Part:
     return _Part(select_rows(rows, first)._replace(weight=weight), priority[first])
 
 
-def _draw_indices(labels: Int[np.ndarray, "N"], limit: int) -> tuple[np.ndarray, np.ndarray]:
+def _draw_indices(labels: Int[np.ndarray, " N"], limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Draw about ``limit`` rows, with more of rare classes; also return each one's probability."""
     row_count = len(labels)
     stride = 1 + len(labels) // 2**16

@@ -25,8 +25,8 @@ class TrainingSample:
     """
 
     rows: LabeledRows
-    removed: Float[np.ndarray, "N"]  # the weight of one independent observation of each row
-    class_weight: Float[np.ndarray, "K"]  # over all training rows
+    removed: Float[np.ndarray, " N"]  # the weight of one independent observation of each row
+    class_weight: Float[np.ndarray, " K"]  # over all training rows
     schema: Schema
 
     @cached_property
@@ -35,7 +35,7 @@ class TrainingSample:
         return float(np.median(self.removed))
 
     @cached_property
-    def independent_count(self) -> Float[np.ndarray, "N"]:
+    def independent_count(self) -> Float[np.ndarray, " N"]:
         """The number of independent observations in each row."""
         return self.rows.weights / replace_zeros(self.removed)
 
@@ -44,12 +44,12 @@ class TrainingSample:
         return bool(self.rows.weights.sum() >= self.class_weight.sum() * (1 - 1e-6))
 
     @cached_property
-    def class_sizes(self) -> Int[np.ndarray, "K"]:
+    def class_sizes(self) -> Int[np.ndarray, " K"]:
         """The number of distinct rows of each class."""
         return np.bincount(self.rows.labels, minlength=len(self.class_weight) + 1)[:-1]
 
     @cached_property
-    def folds(self) -> Int[np.ndarray, "N"]:
+    def folds(self) -> Int[np.ndarray, " N"]:
         rows = self.rows
         units = np.arange(len(rows.labels)) if rows.groups is None else rows.groups
         return assign_folds(units, rows.labels)
@@ -75,7 +75,7 @@ class TrainingSample:
 
     def select_scored_rows(
         self, limit: int, is_eligible: np.ndarray | bool = True
-    ) -> tuple[Int[np.ndarray, "n"], Float[np.ndarray, "n"]]:
+    ) -> tuple[Int[np.ndarray, " n"], Float[np.ndarray, " n"]]:
         """Return at most ``limit`` evenly spaced labelled rows, and the weight of each one's score.
 
         The weights sum to about the number of independent rows. Each class has its proportion of
@@ -111,7 +111,7 @@ class TrainingSample:
         return indices[chosen], counts * step
 
 
-def _compute_sort_key(rows: LabeledRows) -> UInt64[np.ndarray, "N"]:
+def _compute_sort_key(rows: LabeledRows) -> UInt64[np.ndarray, " N"]:
     """Encode each row's label, then its distance from the class mean in units of the ranges."""
     X = fill_with_medians(rows.values)
     labels = rows.labels
@@ -128,8 +128,8 @@ def _compute_sort_key(rows: LabeledRows) -> UInt64[np.ndarray, "N"]:
 
 @np.errstate(all="ignore")
 def create_sample(
-    rows: LabeledRows, class_weight: Float[np.ndarray, "K"], schema: Schema
-) -> tuple[TrainingSample, Int[np.ndarray, "N"]]:
+    rows: LabeledRows, class_weight: Float[np.ndarray, " K"], schema: Schema
+) -> tuple[TrainingSample, Int[np.ndarray, " N"]]:
     """Merge equal rows. Also return each given row's index in the sample."""
     rows, removed, inverse = merge_repeats(rows, schema)
     order = np.argsort(_compute_sort_key(rows))

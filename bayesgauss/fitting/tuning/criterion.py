@@ -48,7 +48,7 @@ def _get_interpolation(count: int) -> Float[np.ndarray, "F L"]:
 def score_held_out_rows(
     downdate: Downdate,
     X: Float[Array, "N D"],
-    labels: Int[Array, "N"],
+    labels: Int[Array, " N"],
     removal: Removal | None,
     offset: Float[Array, "N K"],
 ) -> Float[Array, "N 4 L"]:
@@ -76,8 +76,8 @@ def score_held_out_rows(
 
 
 def compute_criterion(
-    scores: Float[Array, "N 4 L"], weight: Float[Array, "N"], dimension: Array, benchmark: Array
-) -> tuple[Float[Array, "L"], Array]:
+    scores: Float[Array, "N 4 L"], weight: Float[Array, " N"], dimension: Array, benchmark: Array
+) -> tuple[Float[Array, " L"], Array]:
     """Return Brier + log loss / 2 + NLL / (2 d √m) by strength, and the least NLL.
 
     NLL is the mean negative log-likelihood −log p(x, y); ``benchmark`` is one that other settings
@@ -117,8 +117,8 @@ class StrengthGrid:
         self.interpolation = _get_interpolation(count)
 
     def refine_losses(
-        self, losses: Float[Array, "L"], setting: Array, row_count: Array
-    ) -> Float[Array, "F"]:
+        self, losses: Float[Array, " L"], setting: Array, row_count: Array
+    ) -> Float[Array, " F"]:
         """Penalise distance from the default prior, and interpolate onto a finer grid."""
         xp = get_backend(losses)
         diagonal_share, by_range = setting
@@ -128,7 +128,7 @@ class StrengthGrid:
         losses = xp.where(xp.isfinite(losses), losses + penalty / row_count, 1e9)
         return xp.matmul(self.interpolation, xp.minimum(losses, losses.min() + 1))
 
-    def average_strengths(self, curve: Float[Array, "F"], row_count: Array) -> Array:
+    def average_strengths(self, curve: Float[Array, " F"], row_count: Array) -> Array:
         """Return the middle of the strengths that do about equally well: steadier than the best."""
         xp = get_backend(curve)
         support = xp.exp((curve.min() - curve) * row_count)

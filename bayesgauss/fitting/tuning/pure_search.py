@@ -39,8 +39,8 @@ def _compute_removed_weight(X: Array, labels: Array, weight: Array) -> np.ndarra
 def automatic_prior(
     statistics: ClassStatistics,
     X: Float[ArrayLike, "N D"],
-    y: Int[ArrayLike, "N"],
-    sample_weight: Float[ArrayLike, "N"] | None = None,
+    y: Int[ArrayLike, " N"],
+    sample_weight: Float[ArrayLike, " N"] | None = None,
 ) -> NIW:
     """Choose a prior by empirical Bayes, under ``jit`` and ``vmap``.
 

@@ -40,7 +40,7 @@ class SearchHistory(NamedTuple):
     """The criterion over a stream's earlier rows, which are no longer available."""
 
     losses: Float[np.ndarray, "settings L"]
-    strengths: Float[np.ndarray, "L"]
+    strengths: Float[np.ndarray, " L"]
     row_count: float  # the number of scores behind it
     total_weight: float  # of the stream, when it was computed
 
