@@ -1,6 +1,7 @@
 from . import distributed as distributed
 from . import inference as inference
 from . import plot as plot
+from . import reference as reference
 from .core.conjugate import NIW as NIW
 from .core.conjugate import Posterior as Posterior
 from .core.discriminant import Discriminant as Discriminant

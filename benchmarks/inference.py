@@ -14,7 +14,6 @@ import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 import psutil
 from numpyro.infer import MCMC, NUTS
@@ -61,24 +60,10 @@ def benchmark_startup():
     print_table("sample_posterior on wine in a fresh process, in CPU seconds", rows)
 
 
-def per_row_model(rows, labels, prior):
-    """The conjugate model with one likelihood term for each row."""
-    probability = numpyro.sample("class_probability", dist.Dirichlet(jnp.ones(3)))
-    with numpyro.plate("class", 3):
-        covariance = numpyro.sample("covariance", dist.InverseWishart(prior.df, prior.scale))
-        mean = numpyro.sample("mean", dist.MultivariateNormal(prior.mean, covariance / prior.kappa))
-    factor = jnp.linalg.cholesky(covariance)
-    with numpyro.plate("row", len(rows)):
-        numpyro.sample("y", dist.Categorical(probability), obs=labels)
-        numpyro.sample(
-            "x", dist.MultivariateNormal(mean[labels], scale_tril=factor[labels]), obs=rows
-        )
-
-
 def measure_per_row_ess_rate(rows, prior) -> float:
     """Return the per-row model's ESS per second, excluding compilation and warm-up."""
     with jax.enable_x64(True):
-        kernel = NUTS(partial(per_row_model, rows, y, prior))
+        kernel = NUTS(partial(bg.reference.niw_model, rows, y, 3, prior))
         mcmc = MCMC(kernel, num_warmup=500, num_samples=1, progress_bar=False)
         mcmc.warmup(jax.random.key(0))
 

@@ -77,7 +77,7 @@ def generate_reference() -> Iterator[str]:
     yield from (describe_name(name, getattr(bg, name)) for name in CLASSIFIER_NAMES)
     yield "## Methods and attributes of the classifiers\n"
     yield from describe_members()
-    for module in (bg, bg.plot, bg.inference, bg.distributed):
+    for module in (bg, bg.plot, bg.inference, bg.distributed, bg.reference):
         yield f"## {module.__name__}\n"
         for name in module.__all__:
             if name not in CLASSIFIER_NAMES and not inspect.ismodule(getattr(module, name)):

@@ -97,7 +97,7 @@ def _read_layout(draws: xr.Dataset, constants: xr.Dataset) -> Layout:
 
 
 def read_parameters(draws: xr.Dataset, constants: xr.Dataset) -> Parameters:
-    """Matrices the chains of a posterior or prior group, without copying where possible."""
+    """Concatenate the chains of a posterior or prior group, without copying where possible."""
     layout = _read_layout(draws, constants)
     sizes = {dim: draws.sizes[dim] for dim in get_sample_dims(draws)}
 
