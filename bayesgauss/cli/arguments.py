@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
 _SINGLE_GAUSSIAN_METHODS = ("ml", "mode", "predictive", "calibrated")
@@ -24,27 +25,24 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"bayesgauss: error: {message}. See '{self.prog} --help'.\n")
 
 
-class _ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
-        from importlib.metadata import version  # costs more than the rest of --help
-
-        print("bayesgauss", version("bayesgauss"))
-        parser.exit()
-
-
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="bayesgauss",
         description="Gaussian classifiers, maximum likelihood and Bayesian, on tabular data.",
     )
-    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('bayesgauss')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+    def add_command(name: str, summary: str, output_help: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command.add_argument(
+            "-o", "--output", type=Path, metavar="FILE", required=name == "fit", help=output_help
+        )
+        _add_data_arguments(command, name)
+        return command
 
-    compare = add_command("compare", "score each classifier and covariance type on a labeled file")
-    _add_data_arguments(compare, is_label_required=True)
+    summary = "score each classifier and covariance type on a labeled file"
+    compare = add_command("compare", summary, "also save the table as CSV")
     validation = compare.add_mutually_exclusive_group()
     validation.add_argument(
         "--test", type=Path, metavar="FILE", help="score on this file, not by leave-one-out"
@@ -55,6 +53,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="FOLDS",
         help="score by cross-validation, not by leave-one-out",
     )
+    compare.add_argument("--test-sheet", metavar="NAME", help="of --test (default: --sheet)")
     compare.add_argument(
         "--covariance-type",
         action="append",
@@ -64,44 +63,25 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     compare.add_argument(
         "--auto", action="store_true", help="add the stack of 'fit --method auto', refitted by fold"
     )
-    _add_isolated_argument(compare)
     compare.add_argument(
         "--plot", type=_parse_image_path, metavar="FILE", help="draw it as .png, .pdf or .svg"
     )
-    compare.add_argument("-o", "--output", type=Path, metavar="FILE", help="also save it as CSV")
 
-    fit = add_command("fit", "fit a classifier to a labeled file and save it")
-    _add_data_arguments(fit, is_label_required=True)
-    fit.add_argument(
-        "-o", "--output", type=Path, metavar="MODEL", required=True, help="file to save it in"
-    )
-    _add_model_arguments(fit)
+    summary = "fit a classifier to a labeled file and save it"
+    _add_model_arguments(add_command("fit", summary, "the model file"))
 
-    summary = add_command("summary", "describe a saved classifier, or one fitted to a labeled file")
-    _add_data_arguments(summary, data_help="a saved classifier or, with --label, a data file")
-    summary.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="write text, or HTML if it ends in .html"
-    )
-    _add_model_arguments(summary)
+    summary = "describe a saved classifier, or one fitted to a labeled file"
+    _add_model_arguments(add_command("summary", summary, "write text, or HTML if it ends in .html"))
 
-    predict = add_command("predict", "write each row's label and class probabilities as CSV")
-    predict.add_argument("model", type=Path, metavar="MODEL", help="a saved classifier")
-    _add_data_arguments(predict, is_training=False)
+    summary = "write each row's label and class probabilities as CSV"
+    predict = add_command("predict", summary, "default: standard output")
+    add_level = partial(predict.add_argument, type=_parse_level, metavar="LEVEL")
+    add_level("--set", help="add conformal prediction sets with this coverage, such as 0.9")
+    add_level("--interval", help="add credible intervals of the probabilities at this level")
     predict.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: standard output"
+        "--train", type=Path, metavar="FILE", help="the training file, if --interval asks for it"
     )
-    for option, description in {
-        "--set": "add conformal prediction sets with this coverage, such as 0.9",
-        "--interval": "add credible intervals of the probabilities at this level, such as 0.9",
-    }.items():
-        predict.add_argument(option, type=_parse_level, metavar="LEVEL", help=description)
-    predict.add_argument(
-        "--train",
-        type=Path,
-        metavar="FILE",
-        help="the training file, with --label; --interval needs it after a fit with missing "
-        "values or components",
-    )
+    predict.add_argument("--train-sheet", metavar="NAME", help="of --train (default: --sheet)")
 
     arguments = parser.parse_args(argv)
     _validate_combination(commands.choices[arguments.command], arguments)
@@ -109,6 +89,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _validate_combination(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    for name in ("test", "train"):
+        if getattr(arguments, f"{name}_sheet", None) and not getattr(arguments, name):
+            parser.error(f"--{name}-sheet applies only with --{name}")
     if arguments.command == "predict":
         if (arguments.train is None) != (arguments.label is None):
             parser.error("--train and --label need each other")
@@ -151,29 +134,20 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--feature-transform", choices=("asinh",), help="of a mixture's skewed features"
     )
-    _add_isolated_argument(group)
 
 
-def _add_isolated_argument(parser: Any) -> None:
-    parser.add_argument(
-        "--isolated-values",
-        choices=("missing", "keep"),
-        help="what a value far from all others of its column is (default: missing)",
-    )
-
-
-def _add_data_arguments(
-    parser: argparse.ArgumentParser,
-    *,
-    is_training: bool = True,
-    is_label_required: bool = False,
-    data_help: str = "a CSV, Parquet, Excel or ARFF file",
-) -> None:
+def _add_data_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    is_training = command != "predict"
+    if not is_training:
+        parser.add_argument("model", type=Path, metavar="MODEL", help="a saved classifier")
+    data_help = "a CSV, Parquet, Excel or ARFF file"
+    if command == "summary":
+        data_help = "a saved classifier or, with --label, a data file"
     parser.add_argument("data", type=Path, metavar="DATA", help=data_help)
     group = parser.add_argument_group("reading DATA")
     labels = group if is_training else parser.add_argument_group("reading the --train file")
     labels.add_argument(
-        "--label", metavar="COLUMN", required=is_label_required, help="the column of classes"
+        "--label", metavar="COLUMN", required=command in ("fit", "compare"), help="the class column"
     )
     labels.add_argument(
         "--distinct-labels",
@@ -183,30 +157,23 @@ def _add_data_arguments(
     labels.add_argument(
         "--drop-unlabeled", action="store_true", help="skip rows whose label is empty or NA"
     )
+    add_column = partial(group.add_argument, action="append", default=[], metavar="COLUMN")
     if is_training:
+        group.add_argument(
+            "--isolated-values",
+            choices=("missing", "keep"),
+            help="what a value far from all others of its column is (default: missing)",
+        )
         group.add_argument(
             "--groups", metavar="COLUMN", help="rows with the same value are held out together"
         )
-        for option, description in {
-            "--features": "the feature columns (default: all but the label, --id and --ignore)",
-            "--categorical": "columns that are categorical although they contain numbers",
-        }.items():
-            group.add_argument(
-                option, action="extend", nargs="+", default=[], metavar="COLUMN", help=description
-            )
-    for option, description in {
-        "--id": "a column that names the rows: not a feature; predict copies it",
-        "--ignore": "a column to leave out",
-    }.items():
-        group.add_argument(
-            option,
-            action="append",
-            default=[],
-            metavar="COLUMN",
-            help=f"{description}; may be repeated",
-        )
+        add_list = partial(add_column, action="extend", nargs="+")
+        add_list("--features", help="the features (default: all but the label, --id and --ignore)")
+        add_list("--categorical", help="columns that are categorical although they contain numbers")
+    add_column("--id", help="row names: not a feature, but predict copies them; may be repeated")
+    add_column("--ignore", help="a column to leave out; may be repeated")
     group.add_argument(
-        "--no-header", action="store_true", help="the first line is data; number the columns from 1"
+        "--no-header", dest="has_header", action="store_false", help="number the columns from 1"
     )
     group.add_argument("--sheet", metavar="NAME", help="the sheet of an Excel file")
     group.add_argument(

@@ -21,7 +21,7 @@ from bayesgauss.fitting.result import get_fit_result
 from bayesgauss.io.atomic import open_atomic
 from bayesgauss.io.files import ReadOptions
 from bayesgauss.io.reader import TableReader, format_values
-from bayesgauss.io.writer import CsvWriter, write_csv
+from bayesgauss.io.writer import write_csv
 
 BATCH_ELEMENT_COUNT = 2**21
 _SHORT_TITLES = {
@@ -39,22 +39,28 @@ def run_compare(arguments: Namespace) -> None:
     if arguments.covariance_type:
         options["covariance_types"] = list(dict.fromkeys(arguments.covariance_type))
     if arguments.test:
-        reader = _open_reader(arguments.test, [arguments.label, *X], arguments)
-        X_test, y_test = _read_labeled(
-            reader, list(X), arguments, categorical=categorical, is_training=False
+        names = [arguments.label, *X]
+        reader = _open_reader(arguments.test, names, arguments, arguments.test_sheet)
+        X_test, y_test = reader.read_labeled(
+            names[0], names[1:], (), categorical, is_training=False
         )
+        X_test.columns = X.columns
+        if arguments.test.samefile(arguments.data) and X_test.astype(str).equals(X.astype(str)):
+            raise ValueError(
+                f"--test {arguments.test} gives the training rows. Name another file, or another "
+                "sheet with --test-sheet."
+            )
         if unknown := sorted(set(y_test.tolist()) - set(y.tolist())):
             message = f"{arguments.test} has labels absent from training: {format_values(unknown)}."
             warnings.warn(message, stacklevel=1)
-        options["test"] = X_test.set_axis(X.columns, axis=1), y_test
+        options["test"] = X_test, y_test
     scores = bg.compare(X, y, categorical_features=categorical, **options)
 
     if arguments.plot:
         _save_plot(scores, arguments.plot)
     if arguments.output:
-        table = pa.Table.from_pandas(scores.reset_index())
         with open_atomic(arguments.output) as file:
-            write_csv(file, table.column_names, table.columns)
+            write_csv(file, [pa.Table.from_pandas(scores.reset_index())])
     print(_format_scores(scores))
 
 
@@ -90,27 +96,30 @@ def run_predict(arguments: Namespace) -> None:
     labels = pa.array(model.classes_)
 
     max_rows = max(1, BATCH_ELEMENT_COUNT // (len(labels) + schema.feature_count))
-    max_rows = min(max_rows, MIN_COMPILED_ROWS - 1)  # beside parsing, a compilation never pays
+    max_rows = min(max_rows, MIN_COMPILED_ROWS - 1)  # parsing dominates, so avoid compilation
     batches = reader.read_batches(matcher.columns, matcher.categorical_columns, ids, max_rows)
     is_terminal = not arguments.output and sys.stdout.isatty()  # a bar would overwrite the rows
     bar = tqdm(
         total=reader.file.row_count, unit=" rows", unit_scale=True, disable=is_terminal or None
     )
-    with _open_output(arguments.output) as file, bar, CsvWriter(file) as writer:
-        for frame, id_columns in batches:
-            X = matcher.convert_rows(frame)
-            by_class = {"p": model.predict_proba(X)}
-            if arguments.set:
-                by_class["in_set"] = model.predict_set(X, arguments.set)
-            if posterior is not None:
-                intervals = bg.uncertainty(posterior, X, arguments.interval)
-                by_class |= {name: intervals[name].values for name in ("lower", "upper")}
-            header = [*(reader.names[index] for index in ids), "predicted"]
-            header += [f"{prefix}_{label}" for prefix in by_class for label in labels.to_pylist()]
-            columns = [*id_columns, labels.take(by_class["p"].argmax(1))]
-            columns += [pa.array(column) for values in by_class.values() for column in values.T]
-            writer.write_batch(header, columns)
-            bar.update(len(X))
+
+    def predict_batch(frame: pd.DataFrame, id_columns: list[pa.Array]) -> pa.Table:
+        X = matcher.convert_rows(frame)
+        by_class = {"p": model.predict_proba(X)}
+        if arguments.set:
+            by_class["in_set"] = model.predict_set(X, arguments.set)
+        if posterior is not None:
+            intervals = bg.uncertainty(posterior, X, arguments.interval)
+            by_class |= {name: intervals[name].values for name in ("lower", "upper")}
+        header = [*(reader.names[index] for index in ids), "predicted"]
+        header += [f"{prefix}_{label}" for prefix in by_class for label in labels.to_pylist()]
+        columns = [*id_columns, labels.take(by_class["p"].argmax(1))]
+        columns += [pa.array(column) for values in by_class.values() for column in values.T]
+        bar.update(len(X))
+        return pa.table(columns, names=header)
+
+    with _open_output(arguments.output) as file, bar:
+        write_csv(file, (predict_batch(*batch) for batch in batches))
 
 
 def _fit_classifier(arguments: Namespace) -> Any:
@@ -146,12 +155,14 @@ def _sample_posterior(model: Any, arguments: Namespace) -> Any:
             )
         return model.sample_posterior(random_state=0)
     names = get_column_names(result.schema)
-    reader = _open_reader(arguments.train, [arguments.label, *names], arguments)
+    reader = _open_reader(
+        arguments.train, [arguments.label, *names], arguments, arguments.train_sheet
+    )
     ignored = [] if names else [arguments.label, *arguments.ignore]
     matcher = FeatureMatcher(result.schema, reader, arguments, ignored)
     features = [reader.names[index] for index in matcher.columns]
     categorical = [reader.names[index] for index in matcher.categorical_columns]
-    X, y = _read_labeled(reader, features, arguments, categorical=categorical, is_training=False)
+    X, y = reader.read_labeled(arguments.label, features, (), categorical, is_training=False)
     y, unknown = match_values(pd.Series(y), result.classes.tolist())
     if unknown:
         raise ValueError(
@@ -201,29 +212,20 @@ def _save_plot(scores: pd.DataFrame, path: Path) -> None:
     pyplot.close(figure)
 
 
-def _open_reader(path: Path, expected_names: Sequence[str], arguments: Namespace) -> TableReader:
-    options = ReadOptions(
-        arguments.decimal, arguments.encoding, not arguments.no_header, arguments.sheet
-    )
-    return TableReader(path, expected_names, options)
-
-
-def _read_labeled(
-    reader: TableReader, features: Sequence[str], arguments: Namespace, **options: Any
-) -> tuple[pd.DataFrame, np.ndarray]:
-    options |= {name: getattr(arguments, name) for name in ("distinct_labels", "drop_unlabeled")}
-    return reader.read_labeled(arguments.label, features, **options)
+def _open_reader(
+    path: Path, expected_names: Sequence[str], arguments: Namespace, sheet: str | None = None
+) -> TableReader:
+    options = {name: getattr(arguments, name) for name in ReadOptions._fields}
+    options["sheet"] = sheet or arguments.sheet
+    return TableReader(path, expected_names, ReadOptions(**options))
 
 
 def _read_training_set(arguments: Namespace) -> tuple[pd.DataFrame, np.ndarray, Any, list[str]]:
     """Return X, y, any groups, and the names of the categorical columns."""
-    X, y = _read_labeled(
-        _open_reader(arguments.data, [arguments.label, *arguments.features], arguments),
-        arguments.features,
-        arguments,
-        ignored=[*arguments.id, *arguments.ignore],
-        categorical=arguments.categorical,
-        groups=arguments.groups,
+    reader = _open_reader(arguments.data, [arguments.label, *arguments.features], arguments)
+    ignored = [*arguments.id, *arguments.ignore]
+    X, y = reader.read_labeled(
+        arguments.label, arguments.features, ignored, arguments.categorical, groups=arguments.groups
     )
     groups = None if arguments.groups is None else X.pop(X.columns[-1]).to_numpy()
     classes = pd.unique(y).tolist()

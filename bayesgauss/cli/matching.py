@@ -7,7 +7,6 @@ import warnings
 from argparse import Namespace
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from numbers import Number
 
 import numpy as np
 import pandas as pd
@@ -27,9 +26,7 @@ def match_values(
 ) -> tuple[Shaped[np.ndarray, " N"], list[str]]:
     """Return the ``known`` value that each field spells, or None, and the unmatched fields."""
     by_text = {unicodedata.normalize("NFC", str(value)).strip(): value for value in known}
-    by_number: dict[object, Hashable] = {
-        value: value for value in known if isinstance(value, Number)
-    }
+    by_number = {value: value for value in known}  # 1.0 is the same key as 1 and True
 
     def find_value(text: str) -> Hashable:
         if text not in by_text:
@@ -39,9 +36,9 @@ def match_values(
         return by_text.get(text)
 
     codes, fields = pd.factorize(column)
-    found = {text: find_value(text.strip()) for text in map(str, fields)}
-    unknown = [text for text, value in found.items() if value is None]
-    return np.fromiter([*found.values(), None], object)[codes], unknown
+    matches = {text: find_value(text.strip()) for text in map(str, fields)}
+    unknown = [text for text, value in matches.items() if value is None]
+    return np.fromiter([*matches.values(), None], object)[codes], unknown
 
 
 class FeatureMatcher:
@@ -60,7 +57,7 @@ class FeatureMatcher:
     def _find_features(self, arguments: Namespace, ignored: list[str]) -> dict[int, int]:
         reader = self._reader
         names = get_column_names(self._schema)
-        if names and (not arguments.no_header or all(map(str.isdecimal, names))):
+        if names and (arguments.has_header or all(map(str.isdecimal, names))):
             used = {feature: name for feature, name in enumerate(names) if name not in ignored}
             other_names = [name for name in ignored if name not in names]  # checked for typos
             indices = reader.find_columns([*used.values(), *other_names])
@@ -68,10 +65,10 @@ class FeatureMatcher:
         indices = reader.find_other_columns([*arguments.id, *ignored])
         indices = [index for index in indices if reader.names[index]]
         if len(indices) != self._schema.feature_count:
-            found = format_values([reader.names[index] for index in indices])
+            actual = format_values([reader.names[index] for index in indices])
             raise ValueError(
                 f"Without column names the model takes {self._schema.feature_count} columns in "
-                f"order, but {reader.path} has {len(indices)}: {found}. Pass any others to --id "
+                f"order, but {reader.path} has {len(indices)}: {actual}. Pass any others to --id "
                 "or --ignore."
             )
         return dict(enumerate(indices))

@@ -155,7 +155,9 @@ def _open_frame(frame: nw.DataFrame, min_rows: int) -> _Source:
     declared = set()
     for index, series in enumerate(frame.iter_columns()):
         if series.dtype.is_numeric() or series.dtype == nw.Boolean:
-            columns.append(series.cast(nw.Float64).to_numpy())
+            is_long = series.dtype in (nw.Int64, nw.UInt64)  # Arrow's cast refuses to round them
+            values = (series if is_long else series.cast(nw.Float64)).to_numpy()
+            columns.append(values.astype(np.float64, copy=False))
             continue
         native = series.to_native()
         native_dtype = getattr(native, "dtype", None)

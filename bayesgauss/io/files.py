@@ -7,13 +7,14 @@ import io
 import re
 import unicodedata
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,22 +26,31 @@ from python_calamine import CalamineError, CalamineWorkbook
 from bayesgauss.io.numbers import ANY_NUMBER, DECIMAL_MARKS, MISSING_NUMBERS
 
 SEPARATORS = ",;\t| "
+TAB_RUNS = "\t+"  # the separator of text that is aligned with tabs
 HEADER_SEARCH_LINES = 100
 MAX_FIELD_LENGTH = 2**24
 ROW_NAMES = "row"  # the name given to an unnamed index column
 TEXT = pa.large_string()  # the type of every text column in a batch
+UNSUPPORTED_FORMATS = {"SPSS": rb"\$FL[23]", "Stata": rb"<stata_dta>|[f-s][\x01\x02]\x01\x00"}
+# An XLSX cell with a formula and no value. The type "str" marks a result that is empty text.
+UNSAVED_FORMULA = rb'<c (?![^>]*t="str")[^>]*><f[^>]*(/>|>[^<]*</f>)(<v ?/>|<v></v>)?</c>'
+# A comment, which is not captured; or a quoted value, a brace, a word or an empty field.
+ARFF_TOKEN = r"""%.*|('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[{}]|[^\s,{}]+|,(?=\s*,))"""
+ARFF_TYPE = r"(?i)numeric|integer|real|string|date"
+ARFF_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
 Record = tuple[int, list[str]]  # a line number and its fields
 
 
-@dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(NamedTuple):
     """The properties of a file that its content does not determine."""
 
     decimal: str | None = None
     encoding: str = "utf-8"
     has_header: bool = True
     sheet: str | None = None
+    distinct_labels: bool = False
+    drop_unlabeled: bool = False
 
 
 class Header(NamedTuple):
@@ -65,6 +75,7 @@ class TableFile:
     index_columns: list[int] = field(default_factory=list)
     categorical_columns: list[int] = field(default_factory=list)
     has_nulls: bool = False  # whether a missing value is distinct from any text
+    is_arff: bool = False  # it declares its labels, and always has a decimal point
     row_count: int | None = None
 
 
@@ -73,8 +84,11 @@ def open_file(path: Path, expected_names: Sequence[str], options: ReadOptions) -
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is a directory or a pipe. Name one data file.")
     with path.open("rb") as file:
-        signature = file.read(5)
-    if signature == b"PAR1\x15":  # the magic number, then a Thrift field
+        signature = file.read(16)
+    for name, pattern in UNSUPPORTED_FORMATS.items():
+        if re.match(pattern, signature):
+            raise ValueError(f"{path} is in {name} format, which is unsupported. Export it as CSV.")
+    if signature.startswith(b"PAR1\x15"):  # the magic number, then a Thrift field
         return _open_parquet(path)
     if signature.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # ZIP or OLE container
         return _open_workbook(path, expected_names, options)
@@ -97,20 +111,22 @@ def _translate_errors(path: Path, file_type: str, *types: type[Exception]) -> It
         raise ValueError(f"{path} is an unsupported or damaged {file_type} file: {error}") from None
 
 
+def _read_parquet_metadata(path: Path) -> pq.FileMetaData:
+    try:
+        return pq.read_metadata(path)
+    except pa.ArrowNotImplementedError:
+        # The embedded Arrow schema has a type that PyArrow lacks, such as Polars' Int128, and no
+        # option skips that schema. Without it the column is binary, and can be ignored by name.
+        content = np.memmap(path, mode="r")
+        footer = bytes(content[-8 - int.from_bytes(content[-8:-4], "little") :])
+        return pq.read_metadata(io.BytesIO(footer.replace(b"ARROW:schema", b"ARROW:unused")))
+
+
 def _open_parquet(path: Path) -> TableFile:
     translate_errors = partial(_translate_errors, path, "Parquet", pa.ArrowException, OSError)
     open_parquet = partial(pq.ParquetFile, path, pre_buffer=False, buffer_size=2**16)
     with translate_errors():
-        try:
-            metadata = pq.read_metadata(path)
-        except pa.ArrowNotImplementedError:
-            # The embedded Arrow schema has a type that PyArrow lacks, such as Polars' Int128.
-            # Without that schema the column is binary, so it can be reported or ignored by name.
-            content = np.memmap(path, mode="r")
-            footer = bytes(content[-8 - int.from_bytes(content[-8:-4], "little") :])
-            metadata = pq.read_metadata(
-                io.BytesIO(footer.replace(b"ARROW:schema", b"ARROW:unused"))
-            )
+        metadata = _read_parquet_metadata(path)
         schema = metadata.schema.to_arrow_schema()
 
     def read_batches(max_rows: int) -> Iterator[Batch]:
@@ -146,25 +162,29 @@ def _decode_column(column: pa.Array) -> pa.Array:
 def _open_workbook(path: Path, expected_names: Sequence[str], options: ReadOptions) -> TableFile:
     with _translate_errors(path, "Excel", CalamineError), path.open("rb") as file:
         workbook = CalamineWorkbook.from_filelike(file)
-        sheets = {
-            name: workbook.get_sheet_by_name(name, load_merged_cells=False)
-            for name in workbook.sheet_names
-        }
-    if options.sheet is not None and options.sheet not in sheets:
-        raise ValueError(f"{path} has no sheet {options.sheet!r}. Its sheets are {list(sheets)}.")
+        names = workbook.sheet_names
+        sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=True) for name in names}
+    if options.sheet not in (None, *names):
+        raise ValueError(f"{path} has no sheet {options.sheet!r}. Its sheets are {names}.")
+    if zipfile.is_zipfile(path) and _has_unsaved_formula(path):
+        message = "has formulas without a saved value, which count as missing. Save it from Excel."
+        warnings.warn(f"{path} {message}", stacklevel=1)
+    decimal_mark = DECIMAL_MARKS[options.decimal or "point"]
 
     def read_records(name: str, row_count: int | None = None) -> Iterator[Record]:
         rows = sheets[name].to_python(skip_empty_area=False, nrows=row_count, preserve_errors=True)
-        for number, row in enumerate(cast(list[list[object]], rows), 1):
-            yield number, [_format_value(value, options) for value in row]
+        for (top, column), (bottom, _) in sheets[name].merged_cell_ranges:
+            for row in rows[top + 1 : bottom + 1]:  # slices, since the range may exceed the data
+                row[column : column + 1] = rows[top][column : column + 1]
+        for number, row in enumerate(rows, 1):
+            yield number, [_format_cell(value, decimal_mark) for value in row]
 
-    names = [name for name in sheets if sheets[name].height and options.sheet in (None, name)]
+    names = [name for name in names if sheets[name].height and options.sheet in (None, name)]
     samples = {name: list(read_records(name, HEADER_SEARCH_LINES)) for name in names}
     name, header = _find_header(path, samples, expected_names, options.has_header)
     if len(names) > 1:
-        warnings.warn(
-            f"Reading sheet {name!r} of {path}. Choose another with --sheet.", stacklevel=1
-        )
+        message = f"Reading sheet {name!r} of {path}. Choose another with --sheet."
+        warnings.warn(message, stacklevel=1)
     return TableFile(
         header.names,
         lambda max_rows: _batch_records(path, header, read_records(name), max_rows),
@@ -172,33 +192,77 @@ def _open_workbook(path: Path, expected_names: Sequence[str], options: ReadOptio
     )
 
 
-def _open_arff(path: Path, options: ReadOptions) -> TableFile:
-    # scikit-learn's copy of liac-arff, which has no wheel of its own. scipy.io.arff rejects
-    # string attributes, sparse rows and non-ASCII values, and drops surplus fields silently.
-    from sklearn.externals import _arff
+def _has_unsaved_formula(path: Path) -> bool:
+    """Search the XML of every sheet, since Calamine returns such a cell as empty."""
+    with _translate_errors(path, "Excel", zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        sheets = [name for name in archive.namelist() if name.startswith("xl/worksheets/")]
+        return any(re.search(UNSAVED_FORMULA, archive.read(name)) for name in sheets)
 
-    with _translate_errors(path, "ARFF", _arff.ArffException), _open_text(path, options) as text:
-        # ARFF defines "integer" as a synonym of "numeric", but liac-arff truncates its values.
-        content = _arff.load(
-            re.sub(r"(?im)^(\s*@attribute\s.*\s)integer\b(?=\s*$)", r"\1real", text.read())
-        )
-    names, types = zip(*content["attributes"], strict=True)
-    records = [[_format_value(value, options) for value in row] for row in content["data"]]
-    header = Header(0, list(names))
+
+def _format_cell(value: object, decimal_mark: str) -> str:
+    """Return a cell's value as a CSV field. Floats round-trip exactly."""
+    is_float = isinstance(value, float)
+    return repr(value).removesuffix(".0").replace(".", decimal_mark) if is_float else str(value)
+
+
+def _open_arff(path: Path, options: ReadOptions) -> TableFile:
+    # scipy.io.arff rejects string attributes, sparse rows and non-ASCII values.
+    names: list[str] = []
+    levels: dict[int, list[str]] = {}  # of each nominal attribute
+    for data_line, tokens in _tokenize_arff(path, options):
+        match [tokens[0].lower(), *tokens[1:]]:
+            case ["@data"]:
+                break
+            case ["@attribute", name, "{", *values, "}"] if values:
+                levels[len(names)] = values
+                names.append(name)
+            case ["@attribute", name, kind, *_] if re.match(ARFF_TYPE, kind):
+                names.append(name)
+            case [keyword, *_] if keyword != "@relation":
+                raise ValueError(
+                    f"{path}, line {data_line}: expected @data, or an @attribute that is numeric, "
+                    "string, date or a list of one or more levels. Correct the line."
+                )
+    else:
+        raise ValueError(f"{path} has no @data line. Add it, or remove the suffix .arff.")
+    defaults = {str(index): levels.get(index, ["0"])[0] for index in range(len(names))}
+
+    def read_records() -> Iterator[Record]:
+        for number, fields in dropwhile(lambda r: r[0] <= data_line, _tokenize_arff(path, options)):
+            if fields[0] == "{" and fields[-1] == "}" and len(fields) % 2 == 0:
+                # A sparse row. An invalid index adds a field, which _batch_records reports.
+                given = dict(zip(fields[1:-1:2], fields[2::2], strict=True))
+                fields = list((defaults | given).values())
+            for index, values in levels.items():
+                if len(fields) == len(names) and fields[index] and fields[index] not in values:
+                    raise ValueError(
+                        f"{path}, line {number}, column {names[index]!r}: {fields[index]!r} is "
+                        "not a declared level. Correct it, or add it to the @attribute line."
+                    )
+            yield number, fields
+
     return TableFile(
-        header.names,
-        lambda max_rows: _batch_records(path, header, enumerate(records, 1), max_rows),
-        categorical_columns=[i for i, levels in enumerate(types) if isinstance(levels, list)],
+        names,
+        lambda max_rows: _batch_records(path, Header(0, names), read_records(), max_rows),
+        "line",
+        categorical_columns=list(levels),
+        has_nulls=True,
+        is_arff=True,
     )
 
 
-def _format_value(value: object, options: ReadOptions) -> str:
-    """Return a typed value as a CSV field. Floats round-trip exactly."""
-    if isinstance(value, float):
-        return (
-            repr(value).removesuffix(".0").replace(".", DECIMAL_MARKS[options.decimal or "point"])
-        )
-    return "" if value is None else str(value)
+def _tokenize_arff(path: Path, options: ReadOptions) -> Iterator[Record]:
+    """Yield the unquoted tokens of each line that has any. A missing value is an empty string."""
+
+    def unquote(token: str) -> str:
+        if token[0] in "'\"" and token[1:].endswith(token[0]):
+            return re.sub(r"\\(.)", lambda m: ARFF_ESCAPES.get(m[1], m[1]), token[1:-1])
+        return "" if token in ("?", ",") else token
+
+    with _open_text(path, options) as text:
+        for number, line in enumerate(text, 1):
+            if tokens := [unquote(token) for token in re.findall(ARFF_TOKEN, line) if token]:
+                yield number, tokens
 
 
 @contextmanager
@@ -222,6 +286,11 @@ def _open_csv(path: Path, expected_names: Sequence[str], options: ReadOptions) -
     with _open_text(path, options) as text:
         lines = list(islice(text, HEADER_SEARCH_LINES))
     samples = {separator: list(_parse_csv(path, lines, separator)) for separator in SEPARATORS}
+    # Tabs align the text if the rows differ in their field count, but not in their value count.
+    rows = [fields for _, fields in samples["\t"] if any(fields[1:])]
+    if len(set(map(len, rows))) > 1 and len({sum(map(bool, fields)) for fields in rows}) == 1:
+        del samples["\t"]
+        samples[TAB_RUNS] = list(_parse_csv(path, lines, TAB_RUNS))
     separator, header = _find_header(path, samples, expected_names, options.has_header)
 
     # R's write.table has no header field for the row names, which are distinct and not fractions.
@@ -232,6 +301,11 @@ def _open_csv(path: Path, expected_names: Sequence[str], options: ReadOptions) -
         is_quoted = lines[body[0][0] - 1].startswith('"')
         if len(row_names) == len(body) and (is_quoted or separator.isspace()):
             header = Header(header.line_number, [ROW_NAMES, *header.names], has_row_names=True)
+    if len(body) > 1 and _is_orange_header(body[0][1], body[1][1]):
+        raise ValueError(
+            f"{path}, lines {body[0][0]} and {body[1][0]} are Orange's column types and roles, not "
+            "data. Delete them, and name the columns with --label and --ignore."
+        )
 
     def read_batches(max_rows: int) -> Iterator[Batch]:
         with _open_text(path, options) as text:
@@ -248,10 +322,16 @@ def _open_csv(path: Path, expected_names: Sequence[str], options: ReadOptions) -
     return TableFile(header.names, read_batches, "line", separator, [0] * header.has_row_names)
 
 
+def _is_orange_header(types: list[str], roles: list[str]) -> bool:
+    has_types = {"continuous", "discrete", "string", "time", *"cdst"}.issuperset(types)
+    has_roles = {"", "class", "meta", "ignore", "weight", *"cmiw"}.issuperset(roles)
+    return len(roles) > 1 and has_roles and ("class" in roles or (has_types and "" in roles))
+
+
 def _split_lines(lines: list[str], separator: str, width: int) -> list[pa.Array] | None:
     """The fast path: return the columns if each line is a record that all parsers read alike."""
     content = "".join(lines)
-    if separator == " " or content.startswith("\ufeff"):
+    if separator in (" ", TAB_RUNS) or content.startswith("\ufeff"):
         return None
     field = rf'("[^"\r\n]*"|[^"{separator}\r\n]*)'
     pattern = rf"^({field}[{separator}\r\n])*{field}$"
@@ -292,10 +372,10 @@ def _parse_csv(
             lines.append(line)
             yield line
 
-    reader = csv.reader(iterate_lines(), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(iterate_lines(), delimiter=separator[0], skipinitialspace=True)
     header_line = header.line_number if header else np.inf
     separator_count = min(len(header.names) - 1, 100) if header else 0
-    quoted_row = re.compile(rf"[\r\n]([^\r\n{separator}]*[{separator}]){{{separator_count}}}")
+    quoted_row = re.compile(rf"[\r\n]([^\r\n{separator[0]}]*[{separator[0]}]){{{separator_count}}}")
     line_number = start
     try:
         for fields in reader:
@@ -304,7 +384,7 @@ def _parse_csv(
                 raise csv.Error
             if separator == " " and fields and not fields[-1]:
                 fields.pop()  # padding at the end of the line
-            yield line_number, fields
+            yield line_number, list(filter(None, fields)) if separator == TAB_RUNS else fields
             if reader.line_num == len(lines):
                 return
             line_number = start + reader.line_num

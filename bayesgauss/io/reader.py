@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-import unicodedata
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from bayesgauss.io.numbers import MISSING_TEXT, NumberParser, is_mostly_numeric
 BATCH_FIELD_COUNT = 2**18
 MAX_REPORTED_ERRORS = 20
 ID_NAMES = ("id", "rownames", "row.names", "row_names", "unnamed: 0")
+TOTALS_TITLE = r"(grand )?(total[es]?|sums?|summe)\b"
 
 
 def format_values(values: Sequence[object], max_count: int = 8) -> str:
@@ -43,7 +42,9 @@ class TableReader:
         self.path = path
         self.file = open_file(path, expected_names, options)
         self.names = self.file.names
-        self._parser = NumberParser(options.decimal, self.file.separator)
+        self._options = options
+        decimal = "point" if self.file.is_arff else options.decimal
+        self._parser = NumberParser(decimal, self.file.separator)
         self._batch_rows = max(1, BATCH_FIELD_COUNT // max(1, len(self.names)))
         self._errors: dict[int, str] = {}  # the first error of each column
         self._indices_by_name: dict[str, list[int]] = {}
@@ -90,7 +91,7 @@ class TableReader:
         for X, batch in self._convert_batches(features, categorical, max_rows):
             id_columns = [self._read_scalars(batch, index) for index in ids]
             if not self._errors:  # otherwise continue, to find the errors of other columns
-                yield _set_categories(X, features, categorical), id_columns
+                yield X, id_columns
         _raise_errors(list(self._errors.values()))
 
     def read_labeled(
@@ -101,8 +102,6 @@ class TableReader:
         categorical: Sequence[str] = (),
         *,
         groups: str | None = None,
-        distinct_labels: bool = False,
-        drop_unlabeled: bool = False,
         is_training: bool = True,
     ) -> tuple[pd.DataFrame, np.ndarray]:
         """Return the features and labels of the whole file, without its blank rows.
@@ -121,6 +120,8 @@ class TableReader:
         declared += self.file.categorical_columns if is_training else []
         text_columns = declared + (self._infer_text_columns(indices) if is_training else [])
 
+        distinct_labels = self._options.distinct_labels or self.file.is_arff
+        drop_unlabeled = self._options.drop_unlabeled
         frames = []
         labels = []
         line_numbers = []
@@ -135,9 +136,8 @@ class TableReader:
         if y.type == TEXT:
             has_markers = not self.file.has_nulls and (drop_unlabeled or not distinct_labels)
             is_missing |= pc.is_in(y, pa.array(MISSING_TEXT if has_markers else [""])).to_numpy()
-        is_kept = ~is_missing
-        if is_missing.any() and not drop_unlabeled:
-            is_kept |= X.notna().any(axis=1).to_numpy()
+        is_blank = is_missing & X.isna().all(axis=1).to_numpy()
+        is_kept = ~(is_missing if drop_unlabeled else is_blank)
         lines = np.concatenate(line_numbers)
         for row in np.flatnonzero(is_missing & is_kept)[:1]:
             problem = "the label is missing. Fill it in, or skip such rows with --drop-unlabeled."
@@ -149,35 +149,33 @@ class TableReader:
             y = y.filter(is_kept)
             lines = lines[is_kept]
         if y.type == TEXT:
-            y = _normalize_text(y)
+            y = pc.utf8_normalize(y, "NFC")
             if not distinct_labels and (duplicate := _find_near_duplicate(y)):
                 remedy = "Spell them alike or, if they are two classes, pass --distinct-labels."
                 self._add_error(label_index, lines[duplicate[0]], f"{duplicate[1]} {remedy}")
         if group_indices and (has_no_group := X.iloc[:, -1].isna()).any():
             problem = "the group is missing. Give every row a group."
             self._add_error(group_indices[0], lines[has_no_group.argmax()], problem)
-        X = _set_categories(X, indices, declared)
+        for column in np.flatnonzero(np.isin(indices, declared)):
+            X.isetitem(column, X.iloc[:, column].astype("category"))
         if is_training:
             X = self._validate_features(X, indices, lines)
         _raise_errors(list(self._errors.values()))
+        self.find_columns(list(dict.fromkeys(X)))  # raises for a repeated name
         if not len(X) or X.shape[1] <= len(group_indices):
             raise ValueError(f"{self.path} has no labeled rows with features beside {label!r}.")
         return X, y.to_numpy()
 
     def _infer_text_columns(self, indices: Sequence[int]) -> list[int]:
         """Return the columns that are mostly text in the first batch where they have values."""
-        text_columns = []
-        pending = list(indices)
+        is_numeric: dict[int, bool | None] = dict.fromkeys(indices)
         for batch in self.file.read_batches(self._batch_rows):
-            is_numeric = {
-                index: is_mostly_numeric(batch.columns[index])
-                for index in pending
-                if batch.columns[index].type == TEXT
-            }
-            text_columns += [index for index, result in is_numeric.items() if result is False]
-            if not (pending := [index for index, result in is_numeric.items() if result is None]):
+            for index, column in enumerate(batch.columns):
+                if is_numeric.get(index, True) is None:
+                    is_numeric[index] = column.type != TEXT or is_mostly_numeric(column)
+            if None not in is_numeric.values():
                 break
-        return text_columns
+        return [index for index in indices if is_numeric[index] is False]
 
     def _convert_batches(
         self, features: Sequence[int], text_columns: Sequence[int], max_rows: int
@@ -193,7 +191,7 @@ class TableReader:
                 if index in text_indices:
                     text = self._read_scalars(batch, index).cast(TEXT)
                     markers = pa.array([""] if self.file.has_nulls else MISSING_TEXT)
-                    text = _normalize_text(pc.if_else(pc.is_in(text, markers), None, text))
+                    text = pc.utf8_normalize(pc.if_else(pc.is_in(text, markers), None, text), "NFC")
                     X.isetitem(column, pd.array(text, dtype="str"))
             sums += np.nansum(values, axis=0)
             for row in np.flatnonzero(~np.isnan(values).all(axis=1))[-1:].tolist():
@@ -203,7 +201,8 @@ class TableReader:
         if batch is None:
             raise ValueError(f"{self.path} has a header but no rows of data.")
         if totals_line:
-            raise ValueError(f"{self._describe_line(totals_line)} is a row of totals. Delete it.")
+            location = f"{self.file.line_term} {totals_line}"
+            raise ValueError(f"{self.path}, {location} is a row of totals. Delete it.")
 
     def _convert_numbers(
         self, batch: Batch, features: Sequence[int], text_indices: set[int]
@@ -216,9 +215,10 @@ class TableReader:
                 continue
             if (array := batch.columns[index]).type == TEXT:
                 unparsed[column] = array
-            elif _is_numeric_type(array.type):
+                continue
+            try:
                 values[column] = array.cast(pa.float64(), safe=False)
-            else:
+            except pa.ArrowException:
                 problem = f"the type {array.type} is not supported. Leave it out with --ignore."
                 self._add_error(index, batch.line_numbers[0], problem)
         if unparsed:  # one call for all columns, since they have the same decimal mark
@@ -250,7 +250,6 @@ class TableReader:
     ) -> pd.DataFrame:
         """Return ``X`` without its empty columns. Record naming errors, and warn of likely ones."""
         has_values = X.notna().any().to_numpy()
-        name_counts = Counter(self.names)
         for index, is_filled, (name, values) in zip(indices, has_values, X.items(), strict=True):
             problem = None
             if index in self._errors or not (name or is_filled) or not len(X):
@@ -259,11 +258,6 @@ class TableReader:
                 self._add_error(index, lines[0], "it has values but no name. Name it or delete it.")
             elif not is_filled:
                 problem = "is empty and is left out."
-            elif (count := name_counts[name]) > 1:
-                first_index = self.names.index(self.names[index])
-                self._errors[first_index] = (
-                    f"{self.path} has {count} columns {name!r}. Rename them."
-                )
             elif values.dtype == "str" and is_identifier(values.nunique(), values.count()):
                 self._errors[index] = (
                     f"{self.path}, column {name!r} looks like an identifier: it has "
@@ -279,14 +273,9 @@ class TableReader:
                 warnings.warn(f"Column {name!r} {problem}", stacklevel=1)
         return X if has_values.all() else X.loc[:, has_values]
 
-    def _describe_line(self, line_number: int) -> str:
-        return f"{self.path}, {self.file.line_term} {line_number}"
-
     def _add_error(self, index: int, line_number: int, problem: str) -> None:
-        name = self.names[index] or index + 1
-        self._errors.setdefault(
-            index, f"{self._describe_line(line_number)}, column {name!r}: {problem}"
-        )
+        location = f"{self.file.line_term} {line_number}, column {self.names[index] or index + 1!r}"
+        self._errors.setdefault(index, f"{self.path}, {location}: {problem}")
 
 
 def _raise_errors(messages: Sequence[str]) -> None:
@@ -297,26 +286,6 @@ def _raise_errors(messages: Sequence[str]) -> None:
         if len(messages) > MAX_REPORTED_ERRORS:
             error.add_note(f"{len(messages) - MAX_REPORTED_ERRORS} more columns have errors.")
         raise error
-
-
-def _set_categories(
-    X: pd.DataFrame, features: Sequence[int], categorical: Sequence[int]
-) -> pd.DataFrame:
-    for column in np.flatnonzero(np.isin(features, categorical)):
-        X.isetitem(column, X.iloc[:, column].astype("category"))
-    return X
-
-
-def _is_numeric_type(dtype: pa.DataType) -> bool:
-    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-    return dtype in (pa.bool_(), pa.null()) or any(check(dtype) for check in checks)
-
-
-def _normalize_text(text: pa.Array) -> pa.Array:
-    """Return ``text`` in Unicode normal form C, so that equal-looking values are equal."""
-    values = text.drop_null().unique()
-    normalized = [unicodedata.normalize("NFC", value) for value in values.to_pylist()]
-    return pa.array(normalized, TEXT).take(pc.index_in(text, values))
 
 
 def _find_near_duplicate(text: pa.Array) -> tuple[int, str] | None:
@@ -331,8 +300,7 @@ def _find_near_duplicate(text: pa.Array) -> tuple[int, str] | None:
 
 def _is_totals_row(batch: Batch, row: int, values: np.ndarray, sums: np.ndarray) -> bool:
     """Return whether ``row`` is titled as a total and its ``values`` sum the earlier rows."""
-    is_observed = ~np.isnan(values)
-    return np.allclose(2 * values[is_observed], sums[is_observed], 1e-3, 0) and any(
-        re.match(r"(grand )?(total|sum)", normalize_name(str(column[row])))
-        for column in batch.columns
-    )
+    is_nonzero = np.nan_to_num(values).any()  # zero is also the sum of no rows
+    is_sum = is_nonzero and np.isclose(2 * values, sums, 1e-3, 0)[~np.isnan(values)].all()
+    titles = (normalize_name(str(column[row])) for column in batch.columns)
+    return bool(is_sum) and any(re.match(TOTALS_TITLE, title) for title in titles)

@@ -126,6 +126,33 @@ def test_compare_on_a_test_file_or_by_folds(run, frame):
         np.testing.assert_allclose(pd.read_csv("s.csv")["log_loss"], expected["log_loss"])
 
 
+def test_compare_scores_the_test_sheet_and_refuses_the_training_rows(run, frame):
+    frame = frame[frame["kind"] != "virginica"].assign(site=["u", None] * 50)
+    with pd.ExcelWriter("book.xlsx") as workbook:
+        frame.to_excel(workbook, sheet_name="train", index=False)
+        swapped = frame[::-1].assign(kind=frame["kind"].to_numpy())
+        swapped.to_excel(workbook, sheet_name="test", index=False)
+    command = ["compare", "book.xlsx", "--label", "kind", "--covariance-type", "tied"]
+    assert "applies only with --test" in run(*command, "--test-sheet", "test").err
+    command += ["--test", "book.xlsx", "-o", "scores.csv"]
+    for options in ([], ["--sheet", "train"], ["--test-sheet", "train"]):
+        result = run(*command, *options)
+        assert (result.status, "gives the training rows" in result.err) == (1, True)
+    assert run(*command, "--sheet", "train", "--test-sheet", "test").status == 0
+    assert (pd.read_csv("scores.csv")["error"] == 1).all()
+
+
+def test_predict_reads_the_training_rows_from_the_train_sheet(run, frame):
+    with pd.ExcelWriter("book.xlsx") as workbook:
+        frame[FEATURES][:3].to_excel(workbook, sheet_name="new", index=False)
+        frame.to_excel(workbook, sheet_name="train", index=False)
+    assert run("fit", "data.csv", "--label", "kind", "-o", "model").status == 0
+    command = ["predict", "model", "book.xlsx", "--sheet", "new", "--interval", "0.9"]
+    command += ["--train", "book.xlsx", "--label", "kind"]
+    assert "no column" in run(*command).err
+    assert len(run(*command, "--train-sheet", "train").table) == 3
+
+
 def test_predict_matches_columns_by_name_across_batches(run, frame, monkeypatch):
     monkeypatch.setattr(commands, "BATCH_ELEMENT_COUNT", 7 * 40)
     frame.loc[3, "b"] = np.nan
@@ -251,13 +278,13 @@ def test_predict_memory_is_bounded(run, tmp_path, monkeypatch):
     large = tmp_path / "large.csv"
     large.write_text("a,b,c,d,note\n" + f"5.1,3.5,1.4,0.2,{'x' * 200}\n" * 150_000)
     allocated_bytes, before = [], pa.total_allocated_bytes()
-    write_batch = commands.CsvWriter.write_batch
+    convert_rows = commands.FeatureMatcher.convert_rows
 
     def record_allocation(*arguments, **options):
         allocated_bytes.append(pa.total_allocated_bytes() - before)
-        write_batch(*arguments, **options)
+        return convert_rows(*arguments, **options)
 
-    monkeypatch.setattr(commands.CsvWriter, "write_batch", record_allocation)
+    monkeypatch.setattr(commands.FeatureMatcher, "convert_rows", record_allocation)
     assert run("predict", "ml.model", "large.csv", "-o", "out.csv").status == 0
     assert len((tmp_path / "out.csv").read_bytes().splitlines()) == 150_001
     assert max(allocated_bytes) < large.stat().st_size / 5
@@ -322,7 +349,8 @@ def test_compare_passes_text_columns_to_the_library(run, frame, monkeypatch):
     dtypes = []
     monkeypatch.setattr(bg, "compare", record_arguments)
     frame.assign(sex=["f", "m", "NA"] * 50, site=[1, 2] * 75).to_csv("train.csv", index=False)
-    result = run("compare", "train.csv", "--label=kind", "--test=train.csv", "--categorical=site")
+    Path("test.csv").write_text(Path("train.csv").read_text())
+    result = run("compare", "train.csv", "--label=kind", "--test=test.csv", "--categorical=site")
     assert "2 categorical: 'sex', 'site'" in result.err
     assert dtypes == [["str", "category"], ["category", "category"]]
 

@@ -10,6 +10,7 @@ import pytest
 from oracles import assert_same, assert_valid, fit_in_parts, simulate_gaussian_data
 
 import bayesgauss as bg
+from bayesgauss.data.tables import read_training_table
 
 NAMES = ["a", "b", "mass", "d"]
 
@@ -235,3 +236,15 @@ def test_unlabeled_rows_are_neither_a_class_nor_errors(
     model = bg.GaussianClassifier(unlabeled_value=unlabeled_value).fit(X, labels)
     assert repr(model.classes_.tolist()) == repr(expected)
     assert model.score(X, labels) == np.mean(model.predict_proba(X).argmax(1)[::2] == y[::2])
+
+
+@pytest.mark.parametrize("dtype", [pa.int64(), pa.uint64()], ids=str)
+@pytest.mark.parametrize("last_value", [2**60, None])
+@pytest.mark.parametrize(
+    "convert", [pa.table, pl.from_arrow, lambda table: table.to_pandas(types_mapper=pd.ArrowDtype)]
+)
+def test_integers_above_2_to_the_53_are_rounded_to_float64(dtype, last_value, convert):
+    values = [2**60 + row * 10**9 + 1 for row in range(39)] + [last_value]
+    table = pa.table({"a": np.sin(np.arange(40)), "b": pa.array(values, dtype)})
+    expected = np.column_stack([table["a"], np.array(values, float)])
+    np.testing.assert_array_equal(read_training_table(convert(table)).values, expected)

@@ -4,8 +4,11 @@ import csv
 import decimal
 import gzip
 import io
+import re
+import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -31,7 +34,7 @@ def read(tmp_path):
             pq.write_table(content, path)
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        read_options = {key: options.pop(key) for key in vars(ReadOptions()) if key in options}
+        read_options = {key: options.pop(key) for key in ReadOptions._fields if key in options}
         table = reader.TableReader(path, [label], ReadOptions(**read_options))
         return table.read_labeled(label, **options)
 
@@ -46,6 +49,12 @@ def create_workbook(**sheets):
     return file.getvalue()
 
 
+def create_stata_file(version):
+    file = io.BytesIO()
+    pd.DataFrame(ROWS[1:], columns=ROWS[0]).to_stata(file, version=version)
+    return file.getvalue()
+
+
 DIALECTS = {
     "clean": CLEAN,
     "byte-order mark": "\ufeff" + CLEAN,
@@ -54,6 +63,8 @@ DIALECTS = {
     "cr": CLEAN.replace("\n", "\r"),
     "no final newline": CLEAN.strip(),
     "tabs": CLEAN.replace(",", "\t"),
+    "aligned with tabs": "a\t\tb\tkind\n1.5\t\t-2\tx\n1.234\t4000\ty\n\t0.25\t6\t\tx\t\n",
+    "title, aligned with tabs": "Beetles\na\tb\tkind\n1.5\t-2\tx\n1.234\t4000\ty\n0.25\t\t6\tx\n",
     "bars": CLEAN.replace(",", "|"),
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": GERMAN,
@@ -112,6 +123,8 @@ def test_dialects_give_the_same_table(read, content):
         (create_workbook(old=ROWS[:2], new=ROWS), {"sheet": "new", "decimal": "comma"}),
         (ARFF + CLEAN.partition("\n")[2], {"name": "data.arff"}),
         (ARFF.replace("real", "INTEGER") + CLEAN.partition("\n")[2], {"name": "integer.arff"}),
+        (ARFF.replace("real", "real [0,2]") + CLEAN.partition("\n")[2], {"name": "range.arff"}),
+        (ARFF + CLEAN.partition("\n")[2], {"name": "data.arff", "decimal": "comma"}),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
@@ -155,6 +168,13 @@ INVALID_FILES = [
     ("a,kind\n1,Käfer\n".encode("cp1252"), r"--encoding"),
     (("a,kind\n" + "1,x\n" * 9000 + "1,Käfer\n").encode("cp1252"), r"--encoding"),
     (CLEAN.encode("utf-16"), r"--encoding"),
+    ("a\tkind\ndiscrete\tdiscrete\n\tclass\nu\tx\n", r"lines 2 and 3 are Orange's"),
+    ("a\tkind\nu v\tx y\nmeta\tclass\nu\tx\n", r"Orange's column types"),
+    ("a\tkind\nd\td\n\t\nu\tx\n", r"Orange's .* Delete them"),
+    ("a\tb\tkind\n1\t\t2\tx\n1\t\tx\n", r"line 2 has 4 fields"),
+    (b"$FL2@(#) IBM SPSS STATISTICS \xff", r"SPSS format.* Export it as CSV"),
+    (create_stata_file(114), r"Stata format.* Export it as CSV"),
+    (create_stata_file(118), r"data.csv is in Stata format"),
     (b"PAR1\x15 cut short", r"damaged Parquet"),
     (pa.table({"a": [1, 2], "kind": [1, None]}), r"row 2, column 'kind': the label is missing"),
     (pa.table({"a": [1], "kind": [[1]]}), r"'kind': the type list.* cannot be a label"),
@@ -279,6 +299,9 @@ def test_int128_column_is_reported_by_name_and_can_be_ignored(read):
     pl.DataFrame({"a": [2.5], "n": pl.Series([1], dtype=pl.Int128), "kind": ["x"]}).write_parquet(
         file
     )
+    # When PyArrow reads this footer, replace _read_parquet_metadata by pq.read_metadata.
+    with pytest.raises(pa.ArrowNotImplementedError):
+        pq.read_metadata(io.BytesIO(file.getvalue()))
     with pytest.raises(ValueError, match=r"data\.csv, row 1, column 'n': .* --ignore"):
         read(file.getvalue())
     assert read(file.getvalue(), ignored=["n"])[0].to_numpy().tolist() == [[2.5]]
@@ -308,8 +331,79 @@ def test_arff_nominal_attributes_are_categorical(read):
     expected = {"a": [1, np.nan, 2, 3], "b": pd.Categorical(["0", "é f", None, "0"])}
     pd.testing.assert_frame_equal(X, pd.DataFrame(expected))
     assert list(y) == ["x", "y", "x", "y"]
-    with pytest.raises(ValueError, match=r"data\.arff .* damaged ARFF .* line 11"):
+    with pytest.raises(ValueError, match=r"data\.arff, line 11 has 4 fields"):
         read(content + "1,0,x,9\n", "data.arff")
+
+
+def test_arff_values_are_read_as_declared(read):
+    content = r"""@RELATION 'a b'
+        @ATTRIBUTE day DATE "yyyy-MM-dd HH:mm"
+        @ATTRIBUTE "the region"{NA, '?', 'it\'s, 5%'} % a comment
+        @ATTRIBUTE n INTEGER [1,10]
+        @ATTRIBUTE kind {hid,hId,NA}
+        @DATA
+        "2020-01-01 10:00", NA, 1, hid % a comment
+        ?,'?',,hId
+        ?,"it's, 5%",3,NA
+        ?,?,4,hid
+        {}
+    """
+    X, y = read(content, "data.arff", ignored=["day"])
+    regions = pd.Categorical(["NA", "?", "it's, 5%", None, "NA"])
+    pd.testing.assert_frame_equal(
+        X, pd.DataFrame({"the region": regions, "n": [1, np.nan, 3, 4, 0]})
+    )
+    assert list(y) == ["hid", "hId", "NA", "hid", "hid"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (ARFF.replace("{x,y}", "{}"), "line 5: expected .* one or more levels"),
+        (ARFF.replace("real", "relational"), "line 3: expected"),
+        (CLEAN, "line 1: expected"),
+        ("", "no @data line"),
+        (ARFF, "no rows"),
+        (ARFF + "1,2,z\n", "line 7, column 'kind': 'z' is not a declared level"),
+        (ARFF + "1,2,?\n", "line 7, column 'kind': the label is missing"),
+        (ARFF + "{3 1}\n", "line 7 has 4 fields"),
+        (ARFF + "1,2\n", "line 7 has 2 fields"),
+    ],
+)
+def test_invalid_arff_file_raises_with_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, "data.arff")
+
+
+def test_vertically_merged_cells_repeat_their_value(read):
+    workbook = openpyxl.load_workbook(io.BytesIO(create_workbook(data=ROWS)))
+    for cells in ("A2:A3", "C3:C4", "F2:F9"):
+        workbook.active.merge_cells(cells)
+    workbook.save(file := io.BytesIO())
+    X, y = read(file.getvalue())
+    assert (X["a"].tolist(), list(y)) == ([1.5, 1.5, 0.25], ["x", "y", "y"])
+
+
+def test_only_a_formula_without_a_saved_value_warns(read, recwarn):
+    content = create_workbook(data=[*ROWS, ["=1+1", 2, "x"]])
+    with pytest.warns(UserWarning, match="formulas without a saved value"):
+        read(content)
+    file = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(file, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, re.sub(rb"</f>.*?</c>", b"</f><v>2</v></c>", source.read(name)))
+    assert read(file.getvalue())[0]["a"].iloc[-1] == 2
+    assert not recwarn
+
+
+@pytest.mark.parametrize("rows", ["0,summer", "1,x\n2,y\n3,summer", "0,total", "0,x\n0,sum"])
+def test_record_is_not_mistaken_for_a_totals_row(read, rows):
+    assert list(read(f"a,kind\n{rows}\n")[1]) == [row[2:] for row in rows.splitlines()]
+
+
+def test_empty_field_between_tabs_is_a_missing_value(read):
+    X, _ = read("\ta\tb\tkind\nr\t\t2\tx\ns\t1\t\ty\n")
+    np.testing.assert_array_equal(X, [[np.nan, 2], [1, np.nan]])
 
 
 @pytest.mark.parametrize("field_count", [5, 1000])
@@ -348,6 +442,6 @@ def test_near_duplicate_categories_warn(read):
 )
 def test_formulas_are_escaped(text, expected):
     file = io.BytesIO()
-    write_csv(file, [text, "n"], [pa.array([text]), pa.array([-0.1])])
+    write_csv(file, [pa.table({text: [text], "n": [-0.1]})])
     rows = list(csv.reader(io.StringIO(file.getvalue().decode())))
     assert rows == [[expected, "n"], [expected, "-0.1"]]
