@@ -208,7 +208,8 @@ def compute_log_class_weight(
 ) -> Array:
     """Return log class probabilities, up to a constant, under a Dirichlet(1) or fixed prior."""
     xp = get_backend(count, class_prior)
-    weight = count + (method == "predictive") if class_prior is None else class_prior
+    pseudocount = 1 if method == "predictive" else 0
+    weight = count + pseudocount if class_prior is None else class_prior
     if method == "likelihood":
         weight = xp.where(count > 0, weight, 0)
     return xp.where(weight > 0, xp.log(replace_zeros(weight)), -xp.inf)

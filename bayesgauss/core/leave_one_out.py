@@ -281,7 +281,7 @@ def _evaluate_without_rows(
     true_class_scores = evaluate(_create_density(downdate, true_class, kappa, df))
 
     if changes_others:
-        beta = beta * (structure.shared + pooling)
+        beta = beta * (1 + pooling if structure.shared else pooling)
         products = _subtract_outer_product(structure, products, beta, overflow_safe)
     df = df if structure.shared else downdate.df[:, :, None]
     scores = evaluate(_create_density(downdate, products, posterior.kappa[:, None, None], df))

@@ -41,7 +41,8 @@ class Structure:
         return feature_count if self.dense else 1
 
     def get_stack_shape(self, class_count: int, feature_count: int) -> tuple[int, ...]:
-        return (1 if self.shared else class_count, *[feature_count] * (1 + self.dense))
+        shape = (1 if self.shared else class_count, feature_count)
+        return (*shape, feature_count) if self.dense else shape
 
     def get_df_per_row(self, active_count: Array) -> Array:
         """Return the degrees of freedom that one row adds to a covariance."""
@@ -121,10 +122,11 @@ def _invert_small(
 ) -> Float[np.ndarray, "B D D"]:
     """Invert lower triangles, or Cholesky factors if ``factorize``, vectorised over the batch."""
     work = matrices.transpose(1, 2, 0).copy()
-    for j in range(len(work) * factorize):
-        work[j:, j] -= np.einsum("ikb,kb->ib", work[j:, :j], work[j, :j])
-        work[j:, j] /= np.sqrt(work[j, j])
-        work[:j, j] = 0
+    if factorize:
+        for j in range(len(work)):
+            work[j:, j] -= np.einsum("ikb,kb->ib", work[j:, :j], work[j, :j])
+            work[j:, j] /= np.sqrt(work[j, j])
+            work[:j, j] = 0
     for i, row in enumerate(work):  # forward substitution, in place
         row[i] = 1 / row[i]
         row[:i] = np.einsum("jb,jkb->kb", row[:i] * -row[i], work[:i, :i])

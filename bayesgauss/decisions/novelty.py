@@ -19,7 +19,7 @@ def _get_outlier_curve(record: HeldOutRecord | None) -> tuple[np.ndarray, np.nda
         return limit, limit
     scores = record.outlier_scores
     quantiles = record.outlier_quantiles
-    middle = len(scores) // 2 - (len(scores) == 2)
+    middle = 0 if len(scores) == 2 else len(scores) // 2
     slope = max(scores[-1] - scores[middle], 1e-3 * np.ptp(scores))
     slope /= quantiles[-1] - quantiles[middle]
     ends = scores[[0, -1]] + 40 * slope * np.array([-1, 1])

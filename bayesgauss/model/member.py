@@ -146,7 +146,7 @@ class Member:
     @cached_property
     @np.errstate(all="ignore")
     def likelihood_estimate(self) -> Estimate:
-        tolerance = _EM_TOLERANCE * ("missing" in self.latent)
+        tolerance = _EM_TOLERANCE if "missing" in self.latent else 0.0
         return estimate_maximum_likelihood(
             self.statistics, self.unit_weight, tolerance, self.floor_statistics, self.has_min_floor
         )

@@ -62,8 +62,8 @@ def score_rows(
     feature_count = X.shape[1]
     missing_count = count_missing_values(table, failed, has_indicators)
     for max_missing, group in group_by_missing_count(missing_count, dense, is_jax_array(X)):
-        size = cost.element_count + 2 * feature_count + max_missing**2 * dense
-        size = max(size, cost.device_element_count * (not dense))
+        size = cost.element_count + 2 * feature_count
+        size = size + max_missing**2 if dense else max(size, cost.device_element_count)
         fallback_cost = RowCost(
             size, max(cost.min_chunk_rows, feature_count), 0, cost.device_element_count
         )
@@ -93,7 +93,8 @@ def _estimate_cost(shape: tuple[int, int], rank: int, covariance_type: str, meth
         return RowCost(feature_count + size, 1, tile_rows, size if method == "predictive" else 0)
     if rank:
         return RowCost(feature_count + component_count * rank, 128)
-    tile_rows *= feature_count <= MAX_COMPILED_FEATURES
+    if feature_count > MAX_COMPILED_FEATURES:
+        tile_rows = 0
     return RowCost(feature_count + component_count, 384, tile_rows, 0 if structure.shared else size)
 
 

@@ -110,7 +110,8 @@ def assign_rows(
             continue
         scorer = _select_components(member.scorer, slice(first, stop))
         for max_missing, group in group_by_missing_count(missing_count[indices], dense):
-            for block in split_rows(len(group), scorer.location.size + dense * max_missing**2):
+            element_count = scorer.location.size + (max_missing**2 if dense else 0)
+            for block in split_rows(len(group), element_count):
                 selected = indices[group[block]]
                 terms = 0 if is_labeled else _compute_class_terms(member, source[selected])
                 part = _assign_block(
