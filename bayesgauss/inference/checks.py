@@ -9,10 +9,9 @@ from scipy.special import logsumexp
 from bayesgauss.core.features import sample_levels
 from bayesgauss.core.sampling import sample_rows
 from bayesgauss.data.rows import LabeledRows
-from bayesgauss.inference.blocks import compute_in_blocks
 from bayesgauss.inference.draws import Parameters, convert_draws_to_discriminant
 from bayesgauss.inference.scoring import DrawScorer, Scores
-from bayesgauss.inference.shapes import Sites
+from bayesgauss.inference.sites import Sites, compute_in_blocks
 from bayesgauss.model.prediction import create_noise_source
 
 

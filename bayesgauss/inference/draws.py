@@ -149,7 +149,7 @@ def convert_draws_to_discriminant(draw: Parameters) -> Discriminant:
     return Discriminant(
         log_prior=np.log(draw.probability).ravel(),
         mean=draw.mean.reshape(-1, feature_count),
-        whitener=whitener.reshape(-1, *[feature_count] * (1 + dense)),
+        whitener=whitener.reshape(-1, *whitener.shape[-2 if dense else -1 :]),
         spread=np.ones(draw_count * component_count),
         df=None if draw.tail_df is None else np.repeat(draw.tail_df, component_count),
         temperature=np.ones(()),

@@ -10,7 +10,6 @@ from collections.abc import Callable
 import numpy as np
 
 from bayesgauss.core.conjugate import Posterior
-from bayesgauss.inference.blocks import compute_in_blocks
 from bayesgauss.inference.data import ModelData
 from bayesgauss.inference.niw import InverseWishart, create_inverse_wishart
 from bayesgauss.inference.priors import (
@@ -24,8 +23,8 @@ from bayesgauss.inference.priors import (
     create_hierarchical_prior,
     create_top_level_prior,
 )
-from bayesgauss.inference.shapes import Draws, Sites
 from bayesgauss.inference.simplex import normalize_segments
+from bayesgauss.inference.sites import Draws, Sites, compute_in_blocks
 
 
 def _sample_sites(
@@ -38,7 +37,7 @@ def _sample_sites(
     sites: dict = {}
     samplers = rng.chisquare, rng.standard_normal
     for name, simplex in data.simplexes.items():
-        concentration = 1 + simplex.count * (niw is not data.prior)
+        concentration = 1 if niw is data.prior else 1 + simplex.count
         weight = rng.standard_gamma(concentration, (size, *simplex.shape))
         sites[name] = normalize_segments(weight, simplex.sizes)
     if data.model == "student_t":

@@ -12,7 +12,7 @@ import xarray as xr
 from bayesgauss.backend import Array, is_jax_array
 from bayesgauss.data.schema import Schema
 from bayesgauss.inference.data import ModelData, Source
-from bayesgauss.inference.shapes import Sites
+from bayesgauss.inference.sites import Sites
 
 SAMPLE_DIMS = ("chain", "draw")
 _MATRICES = ("covariance", "scale", "shared_scale")
@@ -28,7 +28,7 @@ def read_posterior_groups(posterior: object) -> tuple[xr.Dataset, xr.Dataset]:
     """Return the ``posterior`` and ``constant_data`` groups of an exported DataTree."""
     groups = posterior.children if isinstance(posterior, xr.DataTree) else {}
     if "posterior" not in groups or "in_use" not in groups.get("constant_data", ()):
-        owner = " on its best_estimator_" * hasattr(type(posterior), "best_estimator_")
+        owner = " on its best_estimator_" if hasattr(type(posterior), "best_estimator_") else ""
         raise ValueError(
             f"Cannot take posterior draws from this {type(posterior).__name__}. Pass the whole "
             f"result of sample_posterior{owner}, or of bayesgauss.inference.to_arviz for a NumPyro "

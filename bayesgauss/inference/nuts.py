@@ -35,9 +35,9 @@ from bayesgauss.execution.threads import run_tasks
 from bayesgauss.inference.data import ModelData
 from bayesgauss.inference.export import convert_sample_stats
 from bayesgauss.inference.models import MODELS
-from bayesgauss.inference.priors import convert_draws, label_group
+from bayesgauss.inference.priors import convert_draws
 from bayesgauss.inference.relabeling import relabel_components
-from bayesgauss.inference.shapes import Draws
+from bayesgauss.inference.sites import Draws, label_group
 
 _STEPS_PER_CALL = 25  # between updates of the progress bar, and checks for an interrupt
 MAX_R_HAT = 1.01
@@ -230,4 +230,4 @@ def warn_if_unreliable(
         )
     note = " A mixture with more components than the rows support mixes poorly: lower n_components."
     for problem in problems:
-        warnings.warn(problem + note * is_mixture, SamplingWarning, stacklevel=4)
+        warnings.warn(problem + note if is_mixture else problem, SamplingWarning, stacklevel=4)

@@ -20,7 +20,7 @@ from bayesgauss.inference.niw import (
     compute_covariance,
     create_inverse_wishart,
 )
-from bayesgauss.inference.shapes import Draws, Sites
+from bayesgauss.inference.sites import Draws, Sites, label_group
 
 LOG_STRENGTH_MEAN = 3.0
 LOG_STRENGTH_STD = 2.0  # 95% of strength is between 0.4 and 1,000
@@ -107,11 +107,3 @@ def convert_draws(sites: Sites, data: ModelData) -> Draws:
         **label_group("posterior", convert_to_data_units(sites, data)),
         **label_group("log_prior", compute_site_log_priors(sites, data)),
     }
-
-
-def label_group(group: str, sites: Sites) -> Draws:
-    return {(group, name): value for name, value in sites.items()}
-
-
-def select_group(draws: Draws, group: str) -> Sites:
-    return {name: value for (key, name), value in draws.items() if key == group}

@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from bayesgauss.core.structure import compute_log_determinant, scale_matrices
 from bayesgauss.inference.data import ModelData
-from bayesgauss.inference.shapes import Sites
+from bayesgauss.inference.sites import Sites
 
 _COMPONENT_SITES = ("component_weight", "location", "whitener")
 
