@@ -34,8 +34,6 @@ except ModuleNotFoundError as error:
 __all__ = ["fit", "predict_proba"]
 
 _FAN_IN = 4  # summaries that one merge task holds at once
-# The output tasks of a data frame's shuffles. Indexing or rechunking an array does not match.
-_SHUFFLE_TASK_NAME = re.compile(r"((disk|p2p|simple|task)shuffle|hashjoinp2p)-[0-9a-f]+")
 
 
 def fit[Classifier: StreamingClassifier](
@@ -131,7 +129,9 @@ def predict_proba(model: BaseClassifier, X: Any) -> Any:
         meta = _predict_partition(np.empty((0, X.shape[1])), result)
         chunks = (X.chunks[0], meta.shape[1:])
         return X.map_blocks(_predict_partition, delayed_result, chunks=chunks, meta=meta)
-    meta = _predict_partition(X._meta, result)
+    from dask.dataframe.utils import make_meta  # needs PyArrow, which arrays do not
+
+    meta = _predict_partition(make_meta(X), result)
     return X.map_partitions(_predict_partition, delayed_result, meta=meta)
 
 
@@ -301,11 +301,16 @@ def _split_vector(
 
 
 def _find_shuffles(collection: Any) -> set[str]:
-    """Return the names of the data frame shuffles in the task graph of ``collection``."""
+    """Return the names of the data frame shuffles in the task graph of ``collection``.
+
+    Dask has no public query for these, so this alone depends on how it names its tasks.
+    """
     if not dask.is_dask_collection(collection):
         return set()
+    # The output tasks of a data frame's shuffles. Indexing or rechunking an array does not match.
+    pattern = re.compile(r"((disk|p2p|simple|task)shuffle|hashjoinp2p)-[0-9a-f]+")
     names = {str(key[0]) for key in collection.__dask_graph__() if isinstance(key, tuple)}
-    return {match[0] for match in map(_SHUFFLE_TASK_NAME.search, names) if match}
+    return {match[0] for match in map(pattern.search, names) if match}
 
 
 def _count_partition_rows(X: Any) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from bayesgauss.backend import register_pytrees
+from bayesgauss.backend.compilation import allow_rank_promotion
 from bayesgauss.core import statistics as sufficient
 from bayesgauss.core.conjugate import (
     NIW,
@@ -67,6 +68,7 @@ def _cast_tree(tree: Any, dtype: Any = None) -> Any:
     return jax.tree.map(cast_leaf, tree)
 
 
+@allow_rank_promotion()
 def class_statistics(
     X: Float[ArrayLike, "N D"],
     y: Int[ArrayLike, " N"],
@@ -122,6 +124,7 @@ def class_statistics(
     return sufficient.summarize_classes(rows, labels, weight, n_classes, covariance_type)
 
 
+@allow_rank_promotion()
 def merge_statistics(a: ClassStatistics, b: ClassStatistics) -> ClassStatistics:
     """Return the statistics of the rows behind ``a`` and ``b`` together.
 
@@ -161,6 +164,7 @@ def _convert_class_prior(class_prior: ArrayLike | None, count: Array) -> Array |
     return class_prior
 
 
+@allow_rank_promotion()
 def _create_discriminant(
     posterior: Posterior, method: EstimationMethod, class_prior: ArrayLike | None
 ) -> Discriminant:
@@ -170,6 +174,7 @@ def _create_discriminant(
     )
 
 
+@allow_rank_promotion()
 def ml_discriminant(
     statistics: ClassStatistics, class_prior: Float[ArrayLike, " K"] | None = None
 ) -> Discriminant:
@@ -201,6 +206,7 @@ def _expand_prior(prior: NIW, statistics: ClassStatistics) -> NIW:
     return expand_prior(arrays, statistics.mean.shape[1], statistics.structure)
 
 
+@allow_rank_promotion()
 def conjugate_posterior(statistics: ClassStatistics, prior: NIW) -> Posterior:
     """Return the Normal-Inverse-Wishart posterior of every class.
 
@@ -280,6 +286,7 @@ def mode_discriminant(
     return _create_discriminant(posterior, "mode", class_prior)
 
 
+@allow_rank_promotion()
 def log_evidence(
     statistics: ClassStatistics, prior: NIW, class_prior: Float[ArrayLike, " K"] | None = None
 ) -> Float[Array, ""]:
@@ -347,6 +354,7 @@ def untrained_discriminant(
     )
 
 
+@allow_rank_promotion()
 def _compute_output(
     output: str, discriminant: AnyDiscriminant, X: ArrayLike, max_missing: int
 ) -> Array:
@@ -542,6 +550,7 @@ def score_samples(
     return _compute_output("log_marginal", discriminant, X, max_missing)
 
 
+@allow_rank_promotion()
 def sample(
     discriminant: AnyDiscriminant, key: Array, n_samples: int
 ) -> tuple[Float[Array, "N D"], Int[Array, " N"]]:

@@ -185,6 +185,13 @@ def test_values_of_a_persisted_reordered_frame_are_aligned(table, reorder):
     assert_rows_are_aligned(table, frame[FEATURES].values, frame["species"], frame["weight"].values)
 
 
+def test_shuffles_are_recognized_by_their_task_names(table, reorder):
+    """This fails if Dask renames its shuffle tasks."""
+    frame = dd.from_pandas(table, npartitions=4)
+    assert not distributed._find_shuffles(frame)
+    assert distributed._find_shuffles(reorder(frame))
+
+
 def test_separately_reordered_inputs_raise(table, reorder):
     source = dd.from_pandas(table, npartitions=4)
     frame = reorder(source)

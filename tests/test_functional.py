@@ -178,6 +178,32 @@ def test_export_with_a_symbolic_batch_size(covariance_type, X, y):
     assert_same(exported.call(X.astype(np.float32)), model.predict_proba(X), 2e-5)
 
 
+@pytest.mark.parametrize(("shape", "max_missing"), [("256, 40", 0), ("n, 40", 33)])
+def test_export_with_fixed_batches_and_many_missing_values(shape, max_missing):
+    X, y = simulate_gaussian_data(256, 40)
+    model = bg.BayesianGaussianClassifier().fit(X, y)
+    X[0, :max_missing] = np.nan
+    function = jax.jit(partial(bg.predict_proba, model.discriminant_, max_missing=max_missing))
+    with jax.enable_x64(True):
+        rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float64)
+        actual = np.asarray(jax.export.export(function)(rows).call(X))
+    assert_same(actual, model.predict_proba(X), 1e-10)
+
+
+def test_pure_functions_trace_without_rank_promotion(covariance_type, X, y):
+    def run_pure_functions(X):
+        statistics = bg.class_statistics(X, y, 3, covariance_type)
+        statistics = bg.merge_statistics(statistics, statistics)
+        prior = bg.automatic_prior(statistics, X, y)
+        discriminant = bg.predictive_discriminant(bg.conjugate_posterior(statistics, prior))
+        rows, _ = bg.sample(bg.ml_discriminant(statistics), jax.random.key(0), 7)
+        return bg.log_evidence(statistics, prior) + bg.predict_proba(discriminant, rows, 1)
+
+    with jax.numpy_rank_promotion("raise"):
+        assert jax.eval_shape(run_pure_functions, X).shape == (7, 3)
+        assert jax.config.jax_numpy_rank_promotion == "raise"
+
+
 @pytest.mark.slow
 def test_automatic_prior_under_vmap_matches_the_estimator(covariance_type):
     tasks = [simulate_gaussian_data(360, 8, seed=seed) for seed in range(12)]

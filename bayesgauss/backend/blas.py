@@ -2,6 +2,7 @@
 
 NumPy has none, and ``scipy.linalg.blas`` holds the interpreter lock. SciPy's Cython interface
 exports the same routines as C function pointers, which ``ctypes`` calls without the lock.
+Without it, scoring few classes of many float32 features takes about 20% longer.
 """
 
 from __future__ import annotations
@@ -12,16 +13,16 @@ from functools import cache
 
 import numpy as np
 from jaxtyping import Float
+from scipy import LowLevelCallable
 from scipy.linalg import cython_blas
 
 
 @cache
 def _load_routine(name: str) -> Callable[..., None]:
-    capsule = cython_blas.__pyx_capi__[name]
-    api = ctypes.pythonapi
-    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = get_pointer(("PyCapsule_GetPointer", api))(capsule, get_name(capsule))
+    routine = LowLevelCallable.from_cython(cython_blas, name)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    get_pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+    address = get_pointer(routine.function, routine.signature.encode())
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 11)(address)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial, wraps
 from typing import Any, NamedTuple
 
@@ -13,28 +13,45 @@ import numpy as np
 
 from bayesgauss.backend import Array, is_jax_array, load_jax_backend, map_leaves
 
+type Signature = tuple[Any, tuple[Any, ...]]  # a pytree's structure, and the types of its leaves
+
 MAX_PROGRAMS = 64  # each holds megabytes and memory maps, of which Linux allows 65,530
-_CPU_OPTIONS = {
-    # XLA would split a program in 32 to compile it in parallel, which is slower for ours.
-    "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_cpu_prefer_vector_width": 512,
-}
-# Chunks already run on several threads, and dividing each of their loops only adds waiting.
-_CHUNK_OPTIONS = _CPU_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_was_jax_running_before_fork = False
 _is_forked_from_jax = False
+
+
+def _is_jax_running() -> bool:
+    """Return whether JAX has started its runtime and threads, which importing it does not do.
+
+    JAX has no public query for this, but refuses to change its device count from then on.
+    """
+    if (jax := sys.modules.get("jax")) is None:
+        return False
+    device_count = jax.config.jax_num_cpu_devices
+    try:
+        jax.config.update("jax_num_cpu_devices", -abs(device_count) - 1)  # negative: the default
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", device_count)
+    return False
+
+
+def _record_parent_state() -> None:
+    global _was_jax_running_before_fork
+    _was_jax_running_before_fork = _is_forked_from_jax or _is_jax_running()
 
 
 def _record_fork() -> None:
     global _is_forked_from_jax
-    _is_forked_from_jax = "jax" in sys.modules
+    _is_forked_from_jax = _was_jax_running_before_fork
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_record_fork)
+    os.register_at_fork(before=_record_parent_state, after_in_child=_record_fork)
 
 
 def can_compile() -> bool:
-    """Return False in a forked child of a process with JAX, where JAX's threads do not exist."""
+    """Return False in a forked child of a process that ran JAX, whose threads it lacks."""
     return not _is_forked_from_jax
 
 
@@ -48,19 +65,30 @@ class Kernel(NamedTuple):
         return self.function(*self.static, *arguments)
 
 
-def enable_float64() -> AbstractContextManager[Any]:
-    """Enable float64 in this thread only."""
+@contextmanager
+def allow_rank_promotion() -> Iterator[None]:
+    """Broadcast as NumPy does in this thread, since the formulas serve both backends."""
+    import jax
+
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@contextmanager
+def enable_float64() -> Iterator[None]:
+    """Enable float64, and NumPy's broadcasting, in this thread only."""
     import jax
 
     load_jax_backend()
-    return jax.enable_x64(True)
+    with jax.enable_x64(True), allow_rank_promotion():
+        yield
 
 
 @lru_cache(MAX_PROGRAMS)
 def compile_kernel(
-    kernel: Kernel, signature: Hashable, chunked: bool = False
+    kernel: Kernel, *signatures: Signature, chunked: bool = False
 ) -> Callable[..., Any]:
-    """Return ``kernel`` under ``jit``, for arguments whose shapes ``signature`` identifies.
+    """Return ``kernel`` under ``jit``. If ``chunked``, ``signatures`` has one for each argument.
 
     JAX's caches refer weakly to the function, so a program is freed once it is evicted here.
     """
@@ -69,15 +97,27 @@ def compile_kernel(
     def run_kernel(*arguments: Any) -> Any:
         return kernel(*arguments)
 
-    options = _CHUNK_OPTIONS if chunked else _CPU_OPTIONS
-    return jax.jit(run_kernel, compiler_options=options if jax.default_backend() == "cpu" else None)
+    program = jax.jit(run_kernel)
+    return _compile_serial_program(program, signatures) if chunked else program
 
 
-def get_signature(tree: Any) -> Hashable:
+def _compile_serial_program(program: Any, signatures: tuple[Signature, ...]) -> Any:
+    """Compile ahead of time, so that the program runs even while its caller is being traced.
+
+    Chunks already run on several threads, and dividing their loops too costs up to 28% more CPU
+    time. XLA has no public switch for that, so this alone depends on the name of its pass.
+    """
+    import jax
+
+    lowered = program.lower(*(jax.tree.unflatten(*signature) for signature in signatures))
+    return lowered.compile({"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
+
+
+def get_signature(tree: Any) -> Signature:
     import jax
 
     leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple(leaf.aval for leaf in leaves)
+    return structure, tuple(map(jax.typeof, leaves))
 
 
 class Operand:
@@ -92,7 +132,7 @@ class Operand:
         return copy_to_device(self.host)
 
     @cached_property
-    def signature(self) -> Hashable:
+    def signature(self) -> Signature:
         return get_signature(self.device)
 
 
@@ -108,7 +148,7 @@ def _copy_leaves_to_device(leaves: list[Any]) -> list[Array]:
 def copy_to_device(tree: Any) -> Any:
     import jax
 
-    with enable_float64():
+    with enable_float64(), jax.ensure_compile_time_eval():  # the copy outlives a caller's trace
         leaves, structure = jax.tree.flatten(tree)
         return jax.tree.unflatten(structure, _copy_leaves_to_device(leaves))
 
@@ -121,18 +161,18 @@ def run_on_device(kernel: Kernel, *arguments: Any) -> Any:
     """Run ``kernel`` compiled, with float64 enabled and only explicit transfers."""
     if not can_compile():
         raise RuntimeError(
-            "JAX arrays cannot be used in a forked process. Pass NumPy arrays, or start workers "
-            "with the 'spawn' or 'forkserver' method."
+            "JAX cannot run in a process that was forked after JAX had started. Start workers "
+            "with the 'spawn' method, or with 'forkserver' and no JAX computation at import time."
         )
     import jax
 
     with enable_float64():
         leaves, structure = jax.tree.flatten(arguments)
         for leaf in leaves:
-            if is_jax_array(leaf) and leaf.aval.sharding.mesh.explicit_axes:
+            if is_jax_array(leaf) and jax.typeof(leaf).sharding.mesh.explicit_axes:
                 return _run_on_explicit_mesh(kernel, arguments, leaf.sharding.mesh)
         leaves = _copy_leaves_to_device(leaves)
-        signature = structure, tuple(leaf.aval for leaf in leaves)
+        signature = structure, tuple(map(jax.typeof, leaves))
         return compile_kernel(kernel, signature)(*jax.tree.unflatten(structure, leaves))
 
 

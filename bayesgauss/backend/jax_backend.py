@@ -5,16 +5,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float, Int
 
@@ -24,8 +21,6 @@ _MIN_LOOP_ROWS = 32  # below this, a loop's overhead outweighs what it saves
 _MAX_UNROLLED_FEATURES = 4  # up to here a fused loop beats a matrix product
 _FEATURES_PER_PASS = 8  # features that one pass adds to the running distances
 _MAX_STACKED_FEATURES = 96  # up to here all classes share each matrix product
-_ROOT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
-_MANTISSA_BITS = 52
 
 
 @jax.custom_jvp
@@ -34,24 +29,6 @@ def _mask_upper_gradient(lower: Array) -> Array:
 
 
 _mask_upper_gradient.defjvps(lambda tangent, *_: jnp.tril(tangent))
-
-
-@jax.custom_jvp
-def _compute_log1p_by_series(x: Array) -> Array:
-    """Write 1 + x as 2ᵉ(1 + f), with 1 + f within √2 of one; log(1 + f) is 2 artanh(f/(2 + f))."""
-    bits = (1 + x).view(jnp.int64)
-    exponent = (bits - _ROOT_HALF_BITS) >> _MANTISSA_BITS
-    f = jnp.where(exponent == 0, x, (bits - (exponent << _MANTISSA_BITS)).view(x.dtype) - 1)
-    divisor = 2 + f + 0 * x  # NaN unless x is finite
-    square = jnp.square(f / divisor)
-    series = jnp.zeros((), x.dtype)
-    for odd in range(21, 0, -2):
-        series = series * square + 2 / odd
-    # Ending in a division keeps XLA from repeating all this for each use of the result.
-    return (math.log(2) * exponent.astype(x.dtype) * divisor + f * series) / divisor
-
-
-_compute_log1p_by_series.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
 def _is_cpu() -> bool:
@@ -63,26 +40,13 @@ def _has_fewer_rows(X: Array, row_count: int) -> bool:
     return isinstance(X.shape[0], int) and X.shape[0] < row_count
 
 
-def _store_row_major(matrix: Array) -> Array:
-    """Have a CPU store a transposed or sliced matrix row by row, where XLA would stride."""
-    if not _is_cpu() or jax.config.jax_disable_jit or not isinstance(matrix, jax.core.Tracer):  # type: ignore[attr-defined]
-        return matrix
-    is_symbolic = not all(isinstance(size, int) for size in matrix.shape)
-    return matrix if is_symbolic else with_layout_constraint(matrix, Layout((0, 1)))
-
-
-def _materialize(array: Array) -> Array:
-    """Make XLA store an array, not compute it for each use: it does not fuse away a division."""
-    return array / lax.optimization_barrier(jnp.ones_like(array))
-
-
 def _apply_sequentially(function: Callable[[Array], Any], matrices: Array) -> Any:
     """Apply a LAPACK routine to each matrix of a stack.
 
     Given the whole stack, JAX divides it among its CPU threads and blocks one of them waiting.
     Two such calls at once, as from two threads, can then deadlock.
     """
-    if len(matrices) == 1 or not _is_cpu():
+    if matrices.shape[0] == 1 or not _is_cpu():
         return jax.vmap(function)(matrices)
     return lax.map(function, matrices)
 
@@ -103,11 +67,6 @@ class JaxBackend:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)
-
-    def fast_log1p(self, x: Array) -> Array:
-        """In float64, XLA's CPU code calls the C library for one element at a time."""
-        use_series = x.dtype == jnp.float64 and _is_cpu()
-        return _compute_log1p_by_series(x) if use_series else jnp.log1p(x)
 
     def cond[T](self, predicate: Bool[Array, ""], if_true: Callable[[], T], default: T) -> T:
         return lax.cond(predicate, if_true, lambda: default)
@@ -133,7 +92,10 @@ class JaxBackend:
         return self.einsum("in,jn->ij", a, b, out_sharding=replicated)
 
     def transpose_rows(self, X: Float[Array, "N D"]) -> Float[Array, "D N"]:
-        return _store_row_major(X.T)
+        if not _is_cpu() or not jnp.issubdtype(X.dtype, jnp.floating):
+            return X.T
+        # XLA would fuse a bare transpose into each use and read with a stride, but not a division.
+        return X.T / lax.optimization_barrier(jnp.ones_like(X.T))
 
     def find_extremes(
         self, X: Float[Array, "N D"]
@@ -141,9 +103,8 @@ class JaxBackend:
         return X.min(0), X.max(0)
 
     def subtract_max(self, scores: Float[Array, "K N"]) -> tuple[Array, Array]:
-        scores = _materialize(scores)
         largest = lax.stop_gradient(scores.max(0))
-        # Where it still computes one twice, rounding differently, exp of the difference could
+        # XLA may compute a score twice, rounding differently, and exp of the difference could
         # overflow for an extreme row. So scores within rounding error of the largest are ties.
         ulp = jnp.finfo(scores.dtype).eps * jnp.abs(largest)
         tie_tolerance = jnp.where(ulp > 1 / 16, 1024 * ulp, 0)
@@ -223,7 +184,6 @@ class JaxBackend:
             a, b, x = (
                 lax.dynamic_slice_in_dim(each, start, size) for each in (scale.T, offset.T, columns)
             )
-            x = _store_row_major(x)
             squares = (jnp.square(a[j, :, None] * x[j] - b[j, :, None]) for j in range(size))
             return reduce(jnp.add, squares)
 

@@ -38,7 +38,6 @@ class NumpyBackend:
     max_sweep_size = 8  # larger blocks are faster to invert one at a time by LAPACK
     digamma = staticmethod(special.digamma)
     ndtr = staticmethod(special.ndtr)
-    fast_log1p = staticmethod(np.log1p)
 
     def __getattr__(self, name: str) -> Any:
         setattr(self, name, getattr(np, name))
@@ -203,11 +202,10 @@ def _compute_distances_in_bands(whitener: Array, offset: Array, X: Array) -> Arr
     band_count = min(
         feature_count // _MIN_BAND_SIZE + 1, total.size * feature_count // _MIN_BAND_ELEMENTS
     )
+    # Long products are bound by arithmetic, and gain more from fewer calls than from the cache.
+    multiple = 2 if band_count > 1 else 1
     for start, stop in split_bands(feature_count, max(1, band_count)):
-        # Long products are bound by arithmetic, and gain more from fewer calls than from the cache.
-        for classes in _split_classes(
-            class_count, row_count * (stop - start), 1 + (band_count > 1)
-        ):
+        for classes in _split_classes(class_count, row_count * (stop - start), multiple):
             parts = offset[classes, start:stop, None], whitener[classes, start:stop, :stop]
             whitened = np.concatenate(parts, 2).reshape(-1, 1 + stop) @ rows.T[: 1 + stop]
             whitened = whitened.reshape(-1, stop - start, row_count)

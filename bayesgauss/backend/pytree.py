@@ -4,6 +4,8 @@ import dataclasses
 import sys
 import threading
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
 from typing import Any, dataclass_transform
 
 _unregistered: list[type] = []
@@ -36,6 +38,24 @@ def register_pytrees() -> None:
     with _lock:
         while _unregistered:
             jax.tree_util.register_dataclass(_unregistered.pop())
+
+
+class _JaxImportHook(SourceFileLoader):
+    """Registers the classes when JAX is imported, so that existing instances become pytrees."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name == "jax" else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = cls(name, spec.loader.path)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        register_pytrees()
+
+
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _JaxImportHook)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

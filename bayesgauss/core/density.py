@@ -74,18 +74,18 @@ def sum_log1p(terms: Float[Array, "... B N"], overflow_safe: bool) -> Float[Arra
     if overflow_safe:
         return sum_blocks(xp.log1p(terms))
     if terms.shape[-2] == 1:
-        return xp.fast_log1p(terms[..., 0, :])
+        return xp.log1p(terms[..., 0, :])
     total = 0
     for _ in range(_PRODUCT_DEPTH):
         half, is_odd = divmod(terms.shape[-2], 2)
         if not half:
             break
         if is_odd:
-            total = total + xp.fast_log1p(terms[..., -1, :])
+            total = total + xp.log1p(terms[..., -1, :])
         a = terms[..., :half, :]
         b = terms[..., half : 2 * half, :]
         terms = a + b + a * b  # (1 + a)(1 + b) − 1, in which small terms keep their digits
-    total = total + sum_blocks(xp.fast_log1p(terms))
+    total = total + sum_blocks(xp.log1p(terms))
     return total + 0 * total
 
 

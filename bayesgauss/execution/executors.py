@@ -17,6 +17,7 @@ from bayesgauss.backend.compilation import (
     copy_to_host,
     device_reduction,
     enable_float64,
+    get_signature,
     run_on_device,
 )
 from bayesgauss.data.rows import round_up_to_power_of_two, take_rows
@@ -158,7 +159,9 @@ def map_rows(
         chunk_rows = chunk_rows if row_count <= chunk_rows else -(-row_count // chunk_count)
         compute: Callable[..., Array] = lambda *chunk: kernel(operand.host, *chunk)  # noqa: E731
     else:
-        chunk_rows, compute = _compile_for_chunks(kernel, operand, X, row_count, cost)
+        chunk_rows, compute = _compile_for_chunks(
+            kernel, operand, take_chunk(slice(0)), row_count, cost
+        )
 
     def fill_chunk(start: int) -> np.ndarray:
         chunk = slice(start, start + chunk_rows)
@@ -173,15 +176,21 @@ def map_rows(
 
 
 def _compile_for_chunks(
-    kernel: Kernel, operand: Operand, X: np.ndarray, row_count: int, cost: RowCost
+    kernel: Kernel, operand: Operand, empty_chunk: tuple, row_count: int, cost: RowCost
 ) -> tuple[int, Callable[..., np.ndarray]]:
     """Choose among at most six chunk sizes, so that few shapes are ever compiled."""
     work = row_count * max(cost.element_count, cost.device_element_count)
     chunk_count = 1 if work < _MIN_THREADED_ELEMENTS else 3 * THREAD_COUNT
     chunk_rows = round_up_to_power_of_two(row_count / chunk_count)
     chunk_rows = min(max(chunk_rows, cost.tile_rows), 32 * cost.tile_rows)
-    signature = operand.signature, chunk_rows, X.dtype == np.float32
-    program = compile_kernel(Kernel(_apply_in_tiles, (kernel, cost.tile_rows)), signature, True)
+    template = map_leaves(
+        lambda array: np.empty((chunk_rows, *array.shape[1:]), array.dtype), empty_chunk
+    )
+    with enable_float64():
+        tiled = Kernel(_apply_in_tiles, (kernel, cost.tile_rows))
+        program = compile_kernel(
+            tiled, operand.signature, *map(get_signature, template), chunked=True
+        )
 
     def compute_chunk(*chunk: Any) -> np.ndarray:
         with enable_float64():

@@ -6,15 +6,23 @@ from pathlib import Path
 
 import psutil
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")  # psutil sees only the whole machine
+_CGROUP_DIRECTORY = Path("/sys/fs/cgroup")  # psutil sees only the whole machine
 
 
 def _get_default_limit() -> float:
     """Return half of the free memory in GB: ArviZ's functions copy what they work on."""
     free = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        free = min(free, int(limit))
+    limit_path = _CGROUP_DIRECTORY / "memory.max"
+    if limit_path.exists() and (limit := limit_path.read_text().strip()).isdigit():
+        free = min(free, max(0, int(limit) - _read_container_usage()))
     return free / 2e9
+
+
+def _read_container_usage() -> int:
+    """Return the bytes that the container uses, less the file cache that Linux can reclaim."""
+    counters = dict(map(str.split, (_CGROUP_DIRECTORY / "memory.stat").read_text().splitlines()))
+    cache_size = int(counters["active_file"]) + int(counters["inactive_file"])
+    return int((_CGROUP_DIRECTORY / "memory.current").read_text()) - cache_size
 
 
 def validate_memory(element_counts: Mapping[tuple[str, str], float], max_gb: float | None) -> None:

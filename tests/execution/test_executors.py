@@ -1,11 +1,14 @@
 """Each executor against the plain one-row formula."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
 from oracles import assert_same, compute_logits_by_row, normalize, simulate_gaussian_data
 
 import bayesgauss as bg
+from bayesgauss.backend.compilation import Kernel, compile_kernel, get_signature
 from bayesgauss.execution import executors
 from bayesgauss.fitting.summaries import accumulate
 from bayesgauss.model import prediction
@@ -74,6 +77,29 @@ def test_mixture_and_stack(predict_on_executor, flexible_model):
 def test_missing_values(predict_on_executor, create_classifier):
     rows = np.where(np.eye(40, 5), np.nan, X[:40])
     assert_matches_formula(predict_on_executor, create_classifier().fit(X, y), rows)
+
+
+def test_compiled_chunks_run_inside_a_trace_without_rank_promotion():
+    model = bg.GaussianClassifier().fit(X, y)
+    rows = np.resize(X, (executors.MIN_COMPILED_ROWS, X.shape[1]))
+    expected = normalize(compute_logits_by_row(model.discriminant_, X))
+    with jax.numpy_rank_promotion("raise"):
+        traced = jax.jit(lambda scale: scale * model.predict_proba(rows))(1.0)
+    assert_same(np.asarray(traced)[: len(X)], expected, 1e-6)
+    assert_same(model.predict_proba(rows)[: len(X)], expected, 1e-12)  # no tracer was cached
+
+
+@pytest.mark.skipif(
+    getattr(os, "process_cpu_count", os.cpu_count)() < 2, reason="XLA divides loops among cores"
+)
+def test_xla_does_not_divide_the_loops_of_a_chunk():
+    """XLA ignores an unknown pass name, so this fails if it renames the pass."""
+    rows = np.ones((4096, 1024), np.float32)
+    default = jax.jit(jax.numpy.sin).lower(rows).compile()
+    chunked = compile_kernel(Kernel(jax.numpy.sin), get_signature(rows), chunked=True)
+    marker = '"outer_dimension_partitions":["'
+    assert marker in default.as_text()
+    assert marker not in chunked.as_text()
 
 
 def test_executor_is_chosen_by_type_and_shape():

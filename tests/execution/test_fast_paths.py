@@ -1,25 +1,11 @@
 """The paths that only larger inputs take, against plain formulas."""
 
-import jax
 import numpy as np
 import pytest
 from oracles import assert_same, simulate_gaussian_data
 
 import bayesgauss as bg
-from bayesgauss.backend import load_jax_backend
 from bayesgauss.fitting.summaries import accumulate
-
-
-def test_the_vectorized_logarithm_is_exact_to_rounding():
-    log1p = load_jax_backend().fast_log1p
-    sizes = np.geomspace(1e-300, 1e300, 5000)
-    x = np.concatenate([sizes, -sizes[sizes < 1], np.linspace(-1 + 1e-12, 3, 5000), [0]])
-    with jax.enable_x64(True):
-        actual, slope = jax.jit(lambda x: jax.jvp(log1p, (x,), (1 + 0 * x,)))(x)
-        unbounded = jax.jit(log1p)(np.repeat([np.inf, np.nan], 500))
-    np.testing.assert_allclose(actual, np.log1p(x), rtol=1e-15)
-    np.testing.assert_allclose(slope, 1 / (1 + x), rtol=1e-15)
-    assert not np.isfinite(unbounded).any()
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])

@@ -4,14 +4,18 @@ import io
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from oracles import insert_missing_values, simulate_gaussian_data
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import bayesgauss as bg
-from bayesgauss.execution import progress
+from bayesgauss.execution import progress, threads
+from bayesgauss.inference import memory
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 
@@ -31,6 +35,61 @@ def test_small_fits_import_no_heavy_library():
             model.predict_proba(X), model.loo_proba(X, y), model.predict_set(X), model.sample()
         print({"jax", "numpyro", "arviz", "matplotlib", "dask"} & set(sys.modules))
     """) == ["set()"]
+
+
+def test_discriminant_built_before_importing_jax_is_a_pytree():
+    assert run_script("""
+        arrays = np.zeros(2), np.zeros((2, 3)), np.ones((2, 3)), np.ones(2)
+        discriminant = bg.Discriminant(*arrays, None, np.ones(()), "diag")
+        print("jax" in sys.modules)
+        import jax
+        print(len(jax.tree.leaves(discriminant)))
+    """) == ["False", "5"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="needs PYTHON_CPU_COUNT")
+def test_thread_count_follows_python_cpu_count(monkeypatch):
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "7")
+    assert run_script("import bayesgauss.execution.threads as t; print(t.THREAD_COUNT)") == ["7"]
+
+
+def test_workers_apply_a_per_thread_blas_limit(monkeypatch):
+    state = threading.local()
+
+    @contextmanager
+    def limit_threads(limits):
+        state.limit = limits
+        yield
+        del state.limit
+
+    controller = SimpleNamespace(limit=limit_threads)
+    monkeypatch.setattr(threads, "_get_blas_controller", lambda: controller)
+    assert threads.run_tasks(lambda _: vars(state).get("limit"), range(4)) == [1] * 4
+
+
+def test_default_memory_limit_excludes_what_the_container_uses(monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text("100000000\n")
+    (tmp_path / "memory.current").write_text("90000000\n")
+    (tmp_path / "memory.stat").write_text("active_file 10000000\ninactive_file 20000000\n")
+    monkeypatch.setattr(memory, "_CGROUP_DIRECTORY", tmp_path)
+    memory.validate_memory({("draws", "Use fewer"): 19e6 / 8}, None)
+    with pytest.raises(ValueError, match=r"over the limit of 0\.02 GB"):
+        memory.validate_memory({("draws", "Use fewer"): 21e6 / 8}, None)
+
+
+@linux_only
+def test_forked_child_compiles_unless_jax_had_started():
+    """This fails if JAX changes how it guards ``jax_num_cpu_devices``."""
+    assert run_script("""
+        import jax, signal
+        from bayesgauss.backend.compilation import Kernel, can_compile, run_on_device
+        jax.config.update("jax_num_cpu_devices", 2)
+        for _ in range(2):
+            if not os.fork():
+                signal.alarm(120)
+                os._exit(int(run_on_device(Kernel(abs), -7)) if can_compile() else 0)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), len(jax.devices("cpu")))
+    """) == ["7", "2", "0", "2"]
 
 
 def test_concurrent_fits_leave_blas_limits_intact():

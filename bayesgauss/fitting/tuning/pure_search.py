@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from bayesgauss.backend import register_pytrees
+from bayesgauss.backend.compilation import allow_rank_promotion
 from bayesgauss.core.conjugate import NIW
 from bayesgauss.core.leave_one_out import Removal, prepare_strengths
 from bayesgauss.core.shrinkage import Shrinkage, compute_prior_target, create_prior
@@ -36,6 +37,7 @@ def _compute_removed_weight(X: Array, labels: Array, weight: Array) -> np.ndarra
     return np.where(removed > 0, removed, 1)[inverse].astype(weight.dtype)
 
 
+@allow_rank_promotion()
 def automatic_prior(
     statistics: ClassStatistics,
     X: Float[ArrayLike, "N D"],
