@@ -7,7 +7,7 @@ from 0 to K − 1.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -313,7 +313,7 @@ def log_evidence(
     """
     statistics = _cast_tree(statistics)
     fixed = _convert_class_prior(class_prior, statistics.count)
-    return compute_log_evidence(_expand_prior(prior, statistics), statistics, fixed)
+    return cast(Array, compute_log_evidence(_expand_prior(prior, statistics), statistics, fixed))
 
 
 def untrained_discriminant(
@@ -375,7 +375,7 @@ def _compute_output(
     rows = X.reshape(-1, column_count)
 
     def score_rows(max_missing: int) -> Array:
-        return OUTPUTS[output](scorer, rows, ScoringOptions(True, max_missing))
+        return cast(Array, OUTPUTS[output](scorer, rows, ScoringOptions(True, max_missing)))
 
     member = max(members, key=lambda each: each.indicator_count)
     if (features := member.features) is None or not (indicator_count := member.indicator_count):
@@ -582,6 +582,6 @@ def sample(
         return generator(next(keys), *arguments, member.mean.dtype)
 
     generators = jax.random.uniform, jax.random.normal, jax.random.gamma
-    return sample_rows(
+    return sample_rows(  # type: ignore[return-value]  # JAX's noise gives JAX arrays
         member, NoiseSource(*(partial(draw_noise, each) for each in generators)), n_samples
     )

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
-from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from bayesgauss.backend import Array
 from bayesgauss.core.conjugate import NIW
 
 __all__ = ["fit_maximum_likelihood", "fit_posterior_predictive", "niw_model", "predict_proba"]
@@ -32,7 +32,7 @@ type Labels = Int[ArrayLike, " N"]
 def _measure_row(x: Vector, mean: Vector, matrix: Matrix) -> tuple[Array, Array]:
     """Return the squared Mahalanobis distance of one row, and log det ``matrix``."""
     cholesky = jnp.linalg.cholesky(matrix)
-    z = solve_triangular(cholesky, x - mean, lower=True)
+    z = solve_triangular(cholesky, jnp.subtract(x, mean), lower=True)
     return z @ z, 2 * jnp.log(jnp.diag(cholesky)).sum()
 
 
@@ -78,7 +78,7 @@ def summarize_classes(X: Rows, y: Labels, class_count: int) -> tuple[Array, Arra
     """Return each class's count n, mean x̄ and scatter S = Σ (x − x̄)(x − x̄)ᵀ."""
 
     def summarize_class(k: Array) -> tuple[Array, Array, Array]:
-        is_member = (k == y)[:, None]
+        is_member = jnp.equal(k, y)[:, None]
         mean = jnp.mean(X, axis=0, where=is_member)
         residual = jnp.where(is_member, X - mean, 0)
         return is_member.sum(), mean, residual.T @ residual
@@ -95,7 +95,7 @@ def fit_maximum_likelihood(X: Rows, y: Labels, class_count: int) -> Classifier:
 def update_prior(prior: NIW, count: Array, mean: Vector, scatter: Matrix) -> NIW:
     """Return one class's Normal-Inverse-Wishart posterior, given its n, x̄ and S."""
     kappa = prior.kappa + count
-    shift = mean - prior.mean
+    shift = jnp.subtract(mean, prior.mean)
     return NIW(
         mean=prior.mean + count / kappa * shift,
         kappa=kappa,
@@ -109,7 +109,7 @@ def fit_posterior_predictive(X: Rows, y: Labels, class_count: int, prior: NIW) -
 
     def fit_class(count: Array, mean: Vector, scatter: Matrix) -> StudentT:
         posterior = update_prior(prior, count, mean, scatter)
-        df = posterior.df - jnp.size(mean) + 1
+        df = jnp.asarray(posterior.df) - jnp.size(mean) + 1
         return StudentT(posterior.mean, posterior.scale * (1 + 1 / posterior.kappa) / df, df)
 
     count, mean, scatter = summarize_classes(X, y, class_count)

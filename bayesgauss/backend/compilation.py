@@ -136,7 +136,7 @@ class Operand:
         return get_signature(self.device)
 
 
-def _copy_leaves_to_device(leaves: list[Any]) -> list[Array]:
+def _copy_leaves_to_device(leaves: list[Any]) -> list[Any]:
     import jax
 
     # JAX remembers the precision in which it first saw an array, so it gets new views.

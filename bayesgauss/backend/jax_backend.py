@@ -1,6 +1,6 @@
 """The backend's operations in JAX, with every workaround that XLA needs.
 
-``NumpyBackend`` documents what each operation computes.
+``Backend`` documents what each operation computes.
 """
 
 from __future__ import annotations

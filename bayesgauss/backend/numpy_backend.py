@@ -1,4 +1,4 @@
-"""The backend's operations in NumPy and BLAS. The docstrings here define them for JAX too."""
+"""The backend's operations in NumPy and BLAS. ``Backend`` documents them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from scipy import special
 from scipy.linalg import lapack
 
 from bayesgauss.backend.blas import multiply_lower_in_place
-from bayesgauss.backend.protocol import Array
+from bayesgauss.backend.protocol import Array, Backend
 
 _SMALL_MATRIX_SIZE = 24  # up to here, one batched NumPy call beats LAPACK calls from Python
 _CACHED_ELEMENT_COUNT = 2**16  # whitened values that stay in a core's cache
@@ -33,9 +33,7 @@ def split_bands(feature_count: int, band_count: int) -> list[tuple[int, int]]:
 
 
 class NumpyBackend:
-    """NumPy's namespace, and the operations in which NumPy and JAX differ."""
-
-    max_sweep_size = 8  # larger blocks are faster to invert one at a time by LAPACK
+    max_sweep_size = 8
     digamma = staticmethod(special.digamma)
     ndtr = staticmethod(special.ndtr)
 
@@ -47,49 +45,41 @@ class NumpyBackend:
         return value
 
     def mask_upper_gradient(self, lower: Float[Array, "C D D"]) -> Float[Array, "C D D"]:
-        """Keep gradients off the zeros of triangular matrices, so that training preserves them."""
         return lower
 
-    def cond[T](self, predicate: Bool[Array, ""], if_true: Callable[[], T], default: T) -> T:
-        """Return ``if_true()`` if ``predicate`` holds, and otherwise ``default``."""
+    def cond[T](
+        self, predicate: Bool[Array, ""] | np.bool, if_true: Callable[[], T], default: T
+    ) -> T:
         return if_true() if predicate else default
 
     def is_known_true(self, predicate: Bool[Array, "..."]) -> bool:
-        """Return whether every element is true, or False if that is unknown while tracing."""
         return bool(predicate.all())
 
-    def fold[T](self, step: Callable[[Array, T], T], step_count: int, state: T) -> T:
-        """Apply ``state = step(index, state)`` for each index."""
+    def fold[T](self, step: Callable[[int | Array, T], T], step_count: int, state: T) -> T:
         for index in range(step_count):
             state = step(index, state)
         return state
 
     def map(self, function: Callable[..., tuple], *stacks: Array) -> tuple:
-        """Apply ``function`` along the leading axis of ``stacks``, and stack each result."""
         results = [function(*items) for items in zip(*stacks, strict=True)]
         return tuple(np.stack(parts) for parts in zip(*results, strict=True))
 
-    def set_at(self, array: Array, index: Any, values: Array) -> Array:
-        """Return ``array`` with ``values`` at ``index``. It may be changed in place."""
+    def set_at(self, array: Array, index: Any, values: Array | float) -> Array:
         array[index] = values
         return array
 
     def find_true_columns(self, mask: Bool[Array, "N D"], count: int) -> Int[Array, "N count"]:
-        """Return ``count`` distinct columns of each row, those that are true first."""
         return np.argsort(~mask, axis=1, kind="stable")[:, :count]
 
     def sum_outer_products(self, a: Float[Array, "I N"], b: Float[Array, "J N"]) -> Array:
-        """Return abᵀ, a sum over rows that may be sharded."""
         return a @ b.T
 
     def transpose_rows(self, X: Float[Array, "N D"]) -> Float[Array, "D N"]:
-        """Return ``X.T``, stored so that a feature's values are adjacent."""
         return np.ascontiguousarray(X.T)
 
     def find_extremes(
         self, X: Float[Array, "N D"]
     ) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
-        """Return the minimum and the maximum of each column."""
         run = max(1, min(_MIN_LOOP_ELEMENTS // X.shape[1], math.isqrt(len(X))))
         stop = len(X) // run * run
         runs = X[:stop].reshape(-1, run * X.shape[1])
@@ -100,12 +90,10 @@ class NumpyBackend:
         return minimum, maximum
 
     def subtract_max(self, scores: Float[Array, "K N"]) -> tuple[Array, Array]:
-        """Return the largest of each column, and ``scores`` less that."""
         largest = scores.max(0)
         return largest, scores - largest
 
     def reduce_segments(self, name: str, values: Array, segment: Array, count: int) -> Array:
-        """Take the "sum" or "max" of each run of the leading axis. No run may be empty."""
         starts = np.searchsorted(segment, np.arange(count + 1)).tolist()
         reduce = np.add.reduce if name == "sum" else np.maximum.reduce
         return np.stack([reduce(values[start:stop]) for start, stop in pairwise(starts)])
@@ -113,13 +101,11 @@ class NumpyBackend:
     def sum_by_index(
         self, index: Int[Array, " N"], values: Float[Array, " N"], count: int
     ) -> Array:
-        """Return, for each index below ``count``, the sum of the values that have it."""
         return np.bincount(index, values, count)
 
     def multiply_by_index(
         self, matrices: Float[Array, "C I J"], index: Int[Array, " N"], vectors: Float[Array, "N J"]
     ) -> Float[Array, "N I"]:
-        """Multiply each vector by ``matrices[index]``, without gathering the matrices."""
         order = np.argsort(index)
         products = np.empty((len(index), matrices.shape[1]))
         starts = np.searchsorted(index[order], np.arange(len(matrices) + 1))
@@ -128,12 +114,10 @@ class NumpyBackend:
         return products
 
     def eigh(self, matrices: Float[Array, "C D D"]) -> tuple[Array, Array]:
-        """Return the eigenvalues and the eigenvectors (as columns) of symmetric matrices."""
         result = np.linalg.eigh(np.nan_to_num(matrices))
         return result.eigenvalues, result.eigenvectors
 
     def invert_cholesky(self, matrices: Float[Array, "C D D"]) -> Float[Array, "C D D"]:
-        """Return inverse lower Cholesky factors; NaN for a matrix that is not positive definite."""
         if matrices.shape[-1] <= _SMALL_MATRIX_SIZE:
             with suppress(np.linalg.LinAlgError):
                 return self.invert_lower(np.linalg.cholesky(matrices))
@@ -145,7 +129,6 @@ class NumpyBackend:
         return inverse
 
     def invert_lower(self, lower: Float[Array, "C D D"]) -> Float[Array, "C D D"]:
-        """Invert lower-triangular matrices."""
         if lower.shape[-1] <= _SMALL_MATRIX_SIZE:
             # An upper triangle needs no pivoting, so this is back substitution.
             return np.ascontiguousarray(np.linalg.inv(lower.mT).mT)
@@ -157,7 +140,6 @@ class NumpyBackend:
     def compute_triangular_distances(
         self, whitener: Float[Array, "K D D"], offset: Float[Array, "K D"], X: Float[Array, "N D"]
     ) -> Float[Array, "K N"]:
-        """Return |Wₖx − offsetₖ|² for lower-triangular Wₖ."""
         row_count, feature_count = X.shape
         if row_count >= _MIN_BAND_ROWS and row_count * len(offset) >= _MIN_BAND_SCORES:
             is_short = row_count < 256 and feature_count <= 256
@@ -175,7 +157,6 @@ class NumpyBackend:
     def compute_diagonal_distances(
         self, scale: Float[Array, "K D"], offset: Float[Array, "K D"], X: Float[Array, "N D"]
     ) -> Float[Array, "K N"]:
-        """Return |scaleₖ ∘ x − offsetₖ|²."""
         columns = self.transpose_rows(X)
         total = np.empty((len(offset), len(X)), X.dtype)
         for classes in _split_classes(len(offset), X.size):
@@ -224,4 +205,4 @@ def _compute_distances_by_class(whitener: Array, offset: Array, X: Array) -> Arr
     return total
 
 
-NUMPY: Any = NumpyBackend()
+NUMPY: Backend = NumpyBackend()

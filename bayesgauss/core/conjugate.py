@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from jaxtyping import Bool, Float, Int
 
-from bayesgauss.backend import Array, get_backend, pytree, register_if_jax_is_imported, static
+from bayesgauss.backend import (
+    Array,
+    Scalar,
+    get_backend,
+    pytree,
+    register_if_jax_is_imported,
+    static,
+)
 from bayesgauss.core.density import compute_log_gamma_ratio
 from bayesgauss.core.discriminant import Discriminant, compute_correction_log_determinant
 from bayesgauss.core.statistics import ClassStatistics, append_factor_row
@@ -54,10 +61,10 @@ class NIW:
     array([1])
     """
 
-    mean: Float[Array, "#D"]
-    kappa: Float[Array, ""]
-    df: Float[Array, ""]
-    scale: Float[Array, "..."]
+    mean: Float[Array, "#D"] | Any  # a user may pass a float or a list, as for ``scale``
+    kappa: Scalar
+    df: Scalar
+    scale: Float[Array, "..."] | Any
 
     def __post_init__(self) -> None:
         register_if_jax_is_imported()  # users build this one, and may pass it straight to jit
@@ -180,7 +187,11 @@ def factorize_scale(posterior: Posterior) -> tuple[Matrices, Float[Array, "K R D
 
 
 def compute_density_shape(
-    posterior: Posterior, method: EstimationMethod, kappa: Array, df: Array, tail_df: Array = None
+    posterior: Posterior,
+    method: EstimationMethod,
+    kappa: Array,
+    df: Array,
+    tail_df: Scalar | None = None,
 ) -> tuple[Array | None, Array]:
     """Return a density's Student-t degrees of freedom, and its scale matrix as a multiple of Ψ.
 
@@ -235,7 +246,7 @@ def create_discriminant(
     method: EstimationMethod,
     class_prior: Array | None = None,
     factorization: tuple[Matrices, Array | None] | None = None,
-    tail_df: Array = None,
+    tail_df: Scalar | None = None,
 ) -> Discriminant:
     """Return the classifier that ``method`` makes of a posterior, given any ``factorize_scale``."""
     xp = get_backend(posterior.mean)

@@ -20,12 +20,12 @@ _STIRLING_SHIFT = 10
 _PRODUCT_DEPTH = 4  # 2⁴ features share one logarithm
 
 
-def compute_log_gamma_ratio(a: Array, step: Array) -> Array:
+def compute_log_gamma_ratio(a: Array, step: Array | float) -> Array:
     """Return log Γ(a + step) − log Γ(a), without the cancellation that large ``a`` causes."""
     xp = get_backend(a, step)
 
     def sum_series(x: Array) -> Array:
-        total = _STIRLING[-1]
+        total: Array | float = _STIRLING[-1]
         inverse_square = 1 / (x * x)
         for coefficient in _STIRLING[-2::-1]:
             total = total * inverse_square + coefficient
@@ -75,7 +75,7 @@ def sum_log1p(terms: Float[Array, "... B N"], overflow_safe: bool) -> Float[Arra
         return sum_blocks(xp.log1p(terms))
     if terms.shape[-2] == 1:
         return xp.log1p(terms[..., 0, :])
-    total = 0
+    total: Array | float = 0
     for _ in range(_PRODUCT_DEPTH):
         half, is_odd = divmod(terms.shape[-2], 2)
         if not half:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from bayesgauss.backend import Array, get_backend, pytree, static
+from bayesgauss.backend import Array, Scalar, get_backend, pytree, static
 from bayesgauss.core.structure import replace_zeros
 
 _ZERO_COUNT_FLOOR = 0.5  # rows given, under maximum likelihood, to a level that a class lacks
@@ -53,8 +53,8 @@ class FeatureMap:
 
 
 class LevelEstimator(NamedTuple):
-    pseudocount: Float[Array, ""]  # of the Dirichlet prior; zero for maximum likelihood
-    unit_weight: Float[Array, ""]  # of one independent row
+    pseudocount: Scalar  # of the Dirichlet prior; zero for maximum likelihood
+    unit_weight: Scalar  # of one independent row
 
     def estimate_weight(self, count: Array) -> Array:
         """Return the unnormalised probability of a level that has this weight in its class."""
@@ -72,12 +72,12 @@ def find_levels(features: FeatureMap, X: Float[Array, "N D"]) -> Int[Array, "N J
     return xp.where(is_known, codes + (sizes.cumsum() - sizes), sizes.sum()).astype("int32")
 
 
-def map_features(features: FeatureMap, X: Float[Array, "N D"]) -> tuple[Array, Array]:
+def map_features(features: FeatureMap, X: Float[Array, "N D"]) -> tuple[Array, Array | float]:
     """Return the Gaussian features, and each row's log-Jacobian over its observed values."""
     xp = get_backend(X, features.scale)
     mapped = X
-    log_jacobian = 0
-    if features.scale is not None:
+    log_jacobian: Array | float = 0
+    if features.center is not None and features.scale is not None:
         is_observed = (features.scale > 0) & ~xp.isnan(X)
         scale = replace_zeros(features.scale)
         difference = xp.where(is_observed, X - features.center, 0)
@@ -96,7 +96,7 @@ def map_features(features: FeatureMap, X: Float[Array, "N D"]) -> tuple[Array, A
 
 def invert_transform(features: FeatureMap, mapped: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """Return features in the data's units."""
-    if features.scale is None:
+    if features.center is None or features.scale is None:
         return mapped
     xp = get_backend(mapped)
     is_transformed = features.scale > 0

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from jaxtyping import Bool, Float, Int
 
-from bayesgauss.backend import Array, get_backend, pytree, static
+from bayesgauss.backend import Array, Scalar, get_backend, pytree, static
 from bayesgauss.core.conjugate import (
     EstimationMethod,
     Posterior,
@@ -74,7 +74,7 @@ class Downdate:
     dimension: Float[Array, ""]
     method: EstimationMethod = static("predictive")
     pooling: Float[Array, " L"] | None = None  # the multiple of each scatter in the prior's scale
-    tail_df: Float[Array, ""] | None = None
+    tail_df: Scalar | None = None
     component_class: Int[Array, " M"] | None = None  # rows cannot be removed from a mixture
     discriminant: Discriminant | None = None  # with the whitener of Ψ, to marginalise
 
@@ -100,7 +100,7 @@ def create_downdate(
     log_det = xp.log(spectrum / strengths[:, None]).sum(2)
     log_det = log_det + posterior.active_count * xp.log(strengths)
     return Downdate(
-        posterior=dataclasses.replace(posterior, scale=None, factor=None),
+        posterior=dataclasses.replace(posterior, scale=None, factor=None),  # type: ignore[arg-type]
         df=posterior.df[:, None],
         log_det=log_det + compute_log_determinant(whitener)[:, None],
         center=center,
@@ -331,9 +331,9 @@ def prepare_strengths(
     statistics: ClassStatistics,
     target: PriorTarget,
     strengths: Float[Array, " L"],
-    diagonal_share: Array,
-    unit_weight: Array,
-    null_space: tuple[Array, Array] = (0, 0),
+    diagonal_share: Scalar,
+    unit_weight: Scalar,
+    null_space: tuple[Array | float, Array | float] = (0, 0),
 ) -> Downdate:
     """Prepare leave-one-out under the automatic prior, for ascending ``strengths``.
 

@@ -48,7 +48,7 @@ def _invert_blocks(blocks: Float[Array, "S S N"]) -> tuple[Array, Float[Array, "
             whitener
         )
 
-    def sweep_pivot(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def sweep_pivot(j: int | Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         blocks, log_det = state
         pivot = blocks[j, j]
         column = xp.set_at(blocks[j].copy(), j, -1)

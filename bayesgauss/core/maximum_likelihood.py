@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxtyping import Bool, Float
 
-from bayesgauss.backend import Array, get_backend
+from bayesgauss.backend import Array, Scalar, get_backend
 from bayesgauss.core.conjugate import NIW, Posterior, update_prior
 from bayesgauss.core.statistics import ClassStatistics, PooledMoments, compute_pooled_moments
 from bayesgauss.core.structure import (
@@ -36,7 +36,7 @@ def _get_rounding_error(matrices: Matrices) -> float:
 
 
 def find_singular(
-    matrices: Matrices, whitener: Matrices, tolerance: Array = 0.0
+    matrices: Matrices, whitener: Matrices, tolerance: Scalar = 0.0
 ) -> Bool[Array, " C"]:
     """Flag the matrices whose correlations have an eigenvalue below rounding or ``tolerance``."""
     xp = get_backend(whitener)
@@ -53,7 +53,7 @@ def add_jitter(matrices: Matrices, is_singular: Bool[Array, "C D"]) -> Matrices:
 
 
 def _compute_null_space_floor(
-    statistics: ClassStatistics, moments: PooledMoments, tolerance: Array
+    statistics: ClassStatistics, moments: PooledMoments, tolerance: Scalar
 ) -> Float[Array, "D D"]:
     """Return the pooled variances, projected onto the directions in which no row varies."""
     xp = get_backend(statistics.mean)
@@ -71,8 +71,8 @@ def _compute_null_space_floor(
 
 def estimate_maximum_likelihood(
     statistics: ClassStatistics,
-    unit_weight: Array = 1.0,
-    tolerance: Array = 0.0,
+    unit_weight: Scalar = 1.0,
+    tolerance: Scalar = 0.0,
     pooled: ClassStatistics | None = None,
     has_min_floor: Bool[Array, " C"] | bool = False,
 ) -> Estimate:

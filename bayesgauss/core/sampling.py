@@ -34,7 +34,8 @@ def sample_rows(
         position = cumulative[-1] * noise.uniform((row_count,))
         labels = xp.searchsorted(cumulative[:-1], position, side="right")
     components = labels
-    if classes is not None:  # class k's components divide the interval from k to k + 1
+    if classes is not None and discriminant.log_weight is not None:
+        # Class k's components divide the interval from k to k + 1.
         position = labels + noise.uniform((row_count,))
         components = xp.searchsorted(xp.exp(discriminant.log_weight).cumsum(), position)
         starts = xp.searchsorted(classes, xp.arange(class_count + 1))

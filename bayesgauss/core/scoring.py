@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxtyping import Float, Int
 
-from bayesgauss.backend import Array, get_backend, pytree
+from bayesgauss.backend import Array, Scalar, get_backend, pytree
 from bayesgauss.core.density import (
     LogDensityCoefficients,
     compute_coefficients,
@@ -202,7 +202,7 @@ def compute_log_densities(
     mapped, log_jacobian = (X, 0) if features is None else map_features(features, X)
     distances = compute_row_distances(scorer, mapped, options)
     scores = compute_component_log_densities(distances, options.overflow_safe)
-    if discriminant.log_weight is not None:
+    if discriminant.log_weight is not None and discriminant.component_class is not None:
         scores = scores + discriminant.log_weight[:, None]
         scores = sum_components(scores, discriminant.component_class, len(scorer.log_prior))
     if features is None:
@@ -227,7 +227,7 @@ def compute_observed_fraction(discriminant: Discriminant, X: Float[Array, "N D"]
     return xp.maximum(1 - missing_count / xp.maximum(column_count - 1, 1), 0)
 
 
-def interpolate_temperature(temperature: Array, observed_fraction: Array) -> Array:
+def interpolate_temperature(temperature: Scalar, observed_fraction: Array) -> Array:
     """A temperature corrects for evidence that is counted twice, which one feature's is not."""
     return 1 + (temperature - 1) * observed_fraction
 
@@ -247,7 +247,7 @@ def compute_tempered_log_densities(
     if isinstance(scorer, Scorer):
         temperature = _compute_temperature(scorer, X, options)
         return compute_log_densities(scorer, X, options) / temperature
-    return sum(
+    return sum(  # type: ignore[return-value]  # a stack is never empty
         weight * each.discriminant.temperature * compute_tempered_log_densities(each, X, options)
         for weight, each in zip(scorer.weights, scorer.members, strict=True)
     )
@@ -296,7 +296,7 @@ def compute_logits(
     scorer: Scorer | StackedScorer, X: Float[Array, "N D"], options: ScoringOptions
 ) -> Float[Array, "K N"]:
     """Return the discriminants, up to a constant in each row."""
-    if isinstance(scorer, StackedScorer) or scorer.slope is None:
+    if isinstance(scorer, StackedScorer) or scorer.slope is None or scorer.intercept is None:
         return scorer.log_prior + _compute_bounded_log_densities(scorer, X, options)
     # Tied Gaussians share their quadratic term. Far from the data it would cancel the rest.
     if options.max_missing:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxtyping import Float
 
-from bayesgauss.backend import Array, get_backend
+from bayesgauss.backend import Array, Scalar, get_backend
 from bayesgauss.core.conjugate import NIW, Posterior, update_prior
 from bayesgauss.core.statistics import ClassStatistics, PooledMoments, compute_pooled_moments
 from bayesgauss.core.structure import (
@@ -24,10 +24,10 @@ from bayesgauss.core.structure import (
 class Shrinkage(NamedTuple):
     """The settings of the automatic prior."""
 
-    strength: Float[Array, ""]  # λ, the weight of rows that the prior covariance is worth
-    diagonal_share: Float[Array, ""]  # γ
-    by_range: Float[Array, ""]  # 1 if D follows the squared feature ranges, 0 for the variances
-    unit_weight: Float[Array, ""] = 1.0  # the weight of one independent row
+    strength: Scalar  # λ, the weight of rows that the prior covariance is worth
+    diagonal_share: Scalar  # γ
+    by_range: Scalar  # 1 if D follows the squared feature ranges, 0 for the variances
+    unit_weight: Scalar = 1.0  # the weight of one independent row
 
 
 class PriorTarget(NamedTuple):
@@ -39,7 +39,7 @@ class PriorTarget(NamedTuple):
 
 
 def _compute_target_variance(
-    statistics: ClassStatistics, moments: PooledMoments, unit_weight: Array
+    statistics: ClassStatistics, moments: PooledMoments, unit_weight: Scalar
 ) -> Float[Array, " D"]:
     """Return the within-class variance, plus as much between-class variance as chance gives.
 
@@ -57,7 +57,7 @@ def _compute_target_variance(
 
 
 def compute_prior_target(
-    statistics: ClassStatistics, by_range: Array, unit_weight: Array = 1.0
+    statistics: ClassStatistics, by_range: Scalar, unit_weight: Scalar = 1.0
 ) -> PriorTarget:
     xp = get_backend(statistics.mean)
     active = statistics.active
@@ -76,7 +76,7 @@ def compute_prior_target(
 
 
 def compute_mean_only_posterior(
-    statistics: ClassStatistics, target: PriorTarget, diagonal_weight: Array
+    statistics: ClassStatistics, target: PriorTarget, diagonal_weight: Scalar
 ) -> Posterior:
     """Return the posterior under the prior on the means alone, given λγ in independent rows.
 
@@ -87,7 +87,7 @@ def compute_mean_only_posterior(
 
 
 def compute_prior_covariance(
-    mean_only: Posterior, target: PriorTarget, diagonal_share: Array
+    mean_only: Posterior, target: PriorTarget, diagonal_share: Scalar
 ) -> Matrices:
     """Return T as a stack of one matrix (times the number of features, if spherical).
 
@@ -111,7 +111,7 @@ def compute_prior_covariance(
     )
 
 
-def compute_prior_df(posterior: Posterior, strength: Array) -> Array:
+def compute_prior_df(posterior: Posterior, strength: Scalar) -> Scalar:
     structure = posterior.structure
     block_size = structure.get_block_size(len(posterior.active))
     return block_size + 1 + strength * structure.get_df_per_row(posterior.active_count)

@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bayesgauss.backend import NUMPY, Array, get_backend
+from bayesgauss.backend import NUMPY, Array, Scalar, get_backend
 
 _MAX_VECTORIZED_SIZE = 32  # up to here, loops along the batch beat a LAPACK call for each matrix
 
@@ -22,7 +22,7 @@ type Matrices = Float[Array, "*batch C D D"] | Float[Array, "*batch C D"]
 type ClassVectors = Float[Array, "*batch K D"]
 
 
-def replace_zeros(divisor: Array) -> Array:
+def replace_zeros(divisor: Array | float) -> Array:
     """Replace zeros by one, for a divisor whose numerator is zero there too."""
     return get_backend(divisor).where(divisor > 0, divisor, 1)
 
@@ -36,7 +36,7 @@ class Structure:
     def dense(self) -> bool:
         return self.form == "dense"
 
-    def get_block_size(self, feature_count: Array) -> Array:
+    def get_block_size(self, feature_count: Scalar) -> Scalar:
         """Return the dimension of one inverse-Wishart variable."""
         return feature_count if self.dense else 1
 
@@ -44,7 +44,7 @@ class Structure:
         shape = (1 if self.shared else class_count, feature_count)
         return (*shape, feature_count) if self.dense else shape
 
-    def get_df_per_row(self, active_count: Array) -> Array:
+    def get_df_per_row(self, active_count: Scalar) -> Scalar:
         """Return the degrees of freedom that one row adds to a covariance."""
         return active_count if self.form == "scalar" else 1
 

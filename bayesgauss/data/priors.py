@@ -63,7 +63,7 @@ def validate_niw(prior: NIW, feature_count: int, structure: Structure) -> NIW:
         raise ValueError(f"The prior's kappa is {given.kappa}. It counts rows: make it 0 or more.")
     scale = given.scale
     variances = np.diag(scale) if scale.ndim == 2 else scale
-    valid = (variances >= 0).all()
+    valid = bool((variances >= 0).all())
     if valid and scale.ndim == 2:
         unit = np.sqrt(np.where(variances > 0, variances, 1))
         standard = scale / unit / unit[:, None]

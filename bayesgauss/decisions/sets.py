@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import stdtrit
 
-from bayesgauss.backend import Array, get_backend
+from bayesgauss.backend import Array, Scalar, get_backend
 from bayesgauss.core.discriminant import Discriminant, get_members
 from bayesgauss.core.scoring import compute_observed_fraction, compute_probabilities
 from bayesgauss.core.structure import replace_zeros
@@ -24,9 +24,9 @@ class _SetRule(NamedTuple):
     discriminant: Discriminant  # which says what columns are in use
     log_prior: Float[Array, " K"]
     threshold: Float[Array, " K"]  # on the log-odds; NaN for a class without held-out rows
-    min_observed_fraction: Float[Array, ""]
-    temperature: Float[Array, ""]
-    level: Float[Array, ""]
+    min_observed_fraction: Scalar
+    temperature: Scalar
+    level: Scalar
 
 
 def _find_threshold(log_odds: np.ndarray, weight: np.ndarray, level: float) -> float:
@@ -63,7 +63,7 @@ def _find_thresholds(
     return thresholds
 
 
-def _select_by_probability(logits: Float[Array, "N K"], level: Array) -> Bool[Array, "N K"]:
+def _select_by_probability(logits: Float[Array, "N K"], level: Scalar) -> Bool[Array, "N K"]:
     """Return the most probable classes whose total probability is nearest to ``level``."""
     xp = get_backend(logits)
     proba = compute_probabilities(logits.T)

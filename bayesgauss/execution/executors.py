@@ -61,7 +61,8 @@ def pad_rows(array: np.ndarray, row_count: int) -> np.ndarray:
 
 def _find_failures(result: Array) -> Array:
     """Mark the rows for which a kernel returned NaN or a negative integer."""
-    marker = result[(slice(None), *[0] * (result.ndim - 1))]
+    index: list = [slice(None), *[0] * (result.ndim - 1)]
+    marker = result[tuple(index)]
     return marker != marker if result.dtype.kind == "f" else marker < 0
 
 
@@ -83,7 +84,7 @@ def _apply_in_tiles(kernel: Kernel, tile_rows: int, operand: Any, *rows: Any) ->
 
 def _apply_on_device(
     kernel: Kernel, tile_rows: int, dtype: str | None, operand: Any, rows: tuple, subset: Any
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | np.bool]:
     """Given a ``subset``, write the results of the rows at its indices into its output."""
     X, *extras = rows if subset is None else map_leaves(lambda array: array[subset[0]], rows)
     X = X if X.dtype in ("float32", "float64") else X.astype("float64")

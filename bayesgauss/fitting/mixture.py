@@ -42,7 +42,9 @@ def extend_to_all_rows(member: Member, schema: Schema, rows: LabeledRows) -> Mem
         return step.accumulate(member, step.assign(member))
 
     def merge_members(a: Member, b: Member) -> Member:
-        level_count = None if a.level_count is None else a.level_count + b.level_count
+        level_count = None
+        if a.level_count is not None and b.level_count is not None:
+            level_count = a.level_count + b.level_count
         statistics = merge_any_statistics(a.statistics, b.statistics)
         return a.copy_with(statistics=statistics, level_count=level_count)
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from bayesgauss.backend import (
     Array,
+    Scalar,
     get_backend,
     is_jax_array,
     load_jax_backend,
@@ -82,7 +83,7 @@ class ModelData(Structured):
     statistics: ClassStatistics | None  # of the rows that are not in ``blocks``
     blocks: tuple[RowBlocks, ...]
     class_prior: Float[Array, " K"] | None
-    tail_df: Float[Array, ""] | None  # if it is finite and fixed
+    tail_df: Scalar | None  # if it is finite and fixed
     center: Float[Array, " D"]
     unit: Float[Array, " D"]
     component_sizes: Sizes | None = static()  # for a mixture, the components in each class
@@ -120,7 +121,7 @@ class ModelData(Structured):
             sites["class_probability"] = Simplex(total, (class_count,))
         if self.component_sizes is not None:
             sites["component_weight"] = Simplex(count, self.component_sizes)
-        if self.level_sizes:
+        if self.level_sizes and self.expected_level_count is not None:
             sites["level_probability"] = Simplex(self.expected_level_count, self.level_sizes)
         return sites
 
@@ -147,7 +148,7 @@ class ModelData(Structured):
         (2, 4)
         """
         assert self.source is not None
-        values: Array = X if is_jax_array(X) else np.asarray(X, np.float64)
+        values: Any = X if is_jax_array(X) else np.asarray(X, np.float64)
         if (features := self.source.features) is not None:
             rows = values.reshape(-1, values.shape[-1])
             values = map_features(features, rows)[0].reshape(values.shape)

@@ -139,7 +139,7 @@ def create_constant_group(data: ModelData, fixed: Sites) -> xr.Dataset:
     assert source is not None
     given = {"class_probability": data.class_prior, "tail_df": data.tail_df}
     fixed = fixed | {name: np.asarray(value) for name, value in given.items() if value is not None}
-    variables: dict[str, Array] = {"in_use": (["column"], source.in_use)}
+    variables: dict[str, tuple] = {"in_use": (["column"], source.in_use)}
     if data.component_sizes is not None:
         labels = convert_labels(source.classes)[data.component_class]
         variables["component_class"] = (["component"], labels)

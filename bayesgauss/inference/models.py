@@ -17,6 +17,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Float
 
-from bayesgauss.backend import Array, register_pytrees
+from bayesgauss.backend import Array, Scalar, register_pytrees
 from bayesgauss.core.discriminant import Discriminant
 from bayesgauss.core.features import sum_level_terms
 from bayesgauss.core.scoring import ScoringOptions, compute_log_densities, prepare_scorer
@@ -213,10 +214,10 @@ def _sample_conjugate_whitener(data: ModelData) -> Array:
 
 
 def _sample_classes(
-    data: ModelData, whitener: Array, tail_df: Float[Array, ""] | None = None
+    data: ModelData, whitener: Array, tail_df: Scalar | None = None
 ) -> Discriminant:
     """Sample the probabilities and the means, and add the log-likelihood of the rows."""
-    probabilities: dict[str, Array] = {"class_probability": data.class_prior}
+    probabilities: dict[str, Any] = {"class_probability": data.class_prior}
     for name, simplex in data.simplexes.items():
         transform = SimplexTransform(1 + simplex.count, simplex.sizes)
         probabilities[name] = _sample_site(name, Preconditioned(simplex, transform))
@@ -276,7 +277,7 @@ def _compute_blocks_log_likelihood(
 
     def score_block(block: RowBlocks) -> Float[Array, " N"]:
         index = block.components
-        scores = jnp.zeros((len(index), 1))
+        scores: Array = jnp.zeros((len(index), 1))
         if draw.mean.size:
             allowed = jax.tree.map(lambda x: x[index % len(x)] if x.ndim else x, plain)
             options = ScoringOptions(max_missing=block.max_missing)
@@ -286,7 +287,7 @@ def _compute_blocks_log_likelihood(
         if not block.is_labeled:
             classes = index if draw.component_class is None else draw.component_class[index]
             scores += draw.log_prior[classes, None]
-            if level_log_probability is not None:
+            if level_log_probability is not None and block.levels is not None:
                 scores += sum_level_terms(level_log_probability[classes], block.levels)
         return (
             scores[0] if len(index) == 1 else jax.nn.logsumexp(scores, 0, where=index[:, None] >= 0)

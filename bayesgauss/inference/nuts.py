@@ -123,7 +123,7 @@ def _advance_chain(
         state = step(carry[0])
         return state, jax.tree.map(lambda out, x: out.at[i].set(x), carry[1], _record_state(state))
 
-    def constrain_position(z: Float[Array, " size"]) -> _Record:
+    def constrain_position(z: Float[jax.Array, " size"]) -> _Record:
         return constrain_fn(model, (data,), {}, split(z))
 
     empty = jax.tree.map(

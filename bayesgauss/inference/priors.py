@@ -41,9 +41,8 @@ def compute_hierarchical_df(
 ) -> Float[Array, "*batch C"]:
     """Return the degrees of freedom ν of each covariance's prior."""
     xp = get_backend(strength)
-    return compute_prior_df(data.prior, xp.asarray(strength))[..., None] + xp.zeros_like(
-        data.prior.df
-    )
+    df = compute_prior_df(data.prior, xp.asarray(strength)[..., None])
+    return df + xp.zeros_like(data.prior.df)
 
 
 def create_hierarchical_prior(

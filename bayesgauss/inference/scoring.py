@@ -7,6 +7,7 @@ axis, so that every summary over draws is a long and contiguous loop.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -57,7 +58,7 @@ class DrawScorer:
         layout = self.layout
         X = X.astype(np.float64, copy=False)
         numeric = X[:, layout.in_use]
-        log_jacobian = None
+        log_jacobian: Any = None
         if layout.transform is not None:
             numeric, log_jacobian = map_features(layout.transform, numeric)
         if self.scorer is None:

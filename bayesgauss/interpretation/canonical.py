@@ -137,11 +137,12 @@ def _compute_axes(statistics: ClassStatistics) -> CanonicalAxes:
     outside = np.square(between - whitening.apply_power(between, 0)).sum()
     if outside > 100 * MIN_EIGENVALUE * (1 + np.square(between).sum()):
         # The means differ where no class varies, so the exact ratio of variances is infinite.
-        shrinkage_weight = active.sum() / (active.sum() + count.sum())
+        shrinkage_weight = float(active.sum() / (active.sum() + count.sum()))
         eigenvalues = (1 - shrinkage_weight) * whitening.eigenvalues + shrinkage_weight
         whitening = whitening._replace(eigenvalues=eigenvalues, complement=shrinkage_weight)
     _, lengths, directions = np.linalg.svd(whitening.apply_power(between, -0.5), False)
-    axis_count = min(is_present.sum() - 1, (lengths > 1e-10 * lengths.max(initial=1)).sum())
+    rank = np.count_nonzero(lengths > 1e-10 * lengths.max(initial=1))
+    axis_count = min(int(is_present.sum()) - 1, int(rank))
     weights = whitening.apply_power(directions[:axis_count], -0.5).T
     # This sign depends on neither the order nor the units of the features.
     centroids = standardized @ weights
@@ -183,6 +184,7 @@ def _project_incomplete_rows(
     """Return expected coordinates, given the observed values and the class probabilities."""
     if not options.max_missing:
         return _project_rows(projection, X)
+    assert projection.location is not None
     xp = get_backend(X)
     is_nan = xp.isnan(X)
     expected = xp.matmul(proba, projection.location)

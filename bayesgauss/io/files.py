@@ -172,7 +172,9 @@ def _open_workbook(path: Path, expected_names: Sequence[str], options: ReadOptio
     decimal_mark = DECIMAL_MARKS[options.decimal or "point"]
 
     def read_records(name: str, row_count: int | None = None) -> Iterator[Record]:
-        rows = sheets[name].to_python(skip_empty_area=False, nrows=row_count, preserve_errors=True)
+        rows: list[list] = sheets[name].to_python(
+            skip_empty_area=False, nrows=row_count, preserve_errors=True
+        )
         for (top, column), (bottom, _) in sheets[name].merged_cell_ranges:
             for row in rows[top + 1 : bottom + 1]:  # slices, since the range may exceed the data
                 row[column : column + 1] = rows[top][column : column + 1]

@@ -153,7 +153,7 @@ class Member:
 
     @cached_property
     @np.errstate(all="ignore")
-    def _estimate(self) -> tuple[Posterior, tuple[Matrices, Array]]:
+    def _estimate(self) -> tuple[Posterior, tuple[Matrices, Array | None]]:
         with self._limit_blas_threads():
             if self.prior is None:
                 return self.likelihood_estimate.posterior, (self.likelihood_estimate.whitener, None)
@@ -218,8 +218,11 @@ class Member:
             weight = self.level_estimator.estimate_weight(self.level_count)
             level_log_probability = np.log(weight / sum_by_column(self.features, weight))  # type: ignore[arg-type]
         offset = np.abs(plain.mean * get_diagonal(plain.whitener))
-        if (features := self.features) is not None and features.scale is not None:
-            relative = abs(features.center / replace_zeros(features.scale)) * (features.scale > 0)
+        features = self.features
+        if features is not None and features.center is not None and features.scale is not None:
+            relative = np.abs(features.center / replace_zeros(features.scale)) * (
+                features.scale > 0
+            )
             relative = np.pad(relative, (0, offset.shape[1] - len(relative)))  # for indicators
             offset = offset + relative * np.abs(get_diagonal(plain.whitener))
         return dataclasses.replace(

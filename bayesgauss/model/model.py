@@ -86,12 +86,12 @@ class Model:
             if is_single:
                 scale = np.abs(get_diagonal(discriminant.whitener))[:, discriminant.active]
                 is_in_range = ((scale > 1e-15) & (scale < 1e15)).all()
-                is_single = discriminant.correction is None and is_in_range
+                is_single = discriminant.correction is None and bool(is_in_range)
             if discriminant.structure.shared:
                 distance = np.square(member.offset).sum(1).max()
                 if distance > 1e6:
                     return None
-                is_single = is_single and distance < 1e3
+                is_single = is_single and bool(distance < 1e3)
         return Operand(_convert_to_float32(self.scorer)) if is_single else self.operand
 
     @cached_property

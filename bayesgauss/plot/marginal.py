@@ -53,7 +53,7 @@ def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscrim
     if isinstance(discriminant, StackedDiscriminant):
         members: tuple = tuple(select_columns(member, pair) for member in discriminant.members)
         before, after = ([x.temperature for x in each] for each in (discriminant.members, members))
-        weights = discriminant.weights * before / after
+        weights = discriminant.weights * np.array(before) / np.array(after)
         return dataclasses.replace(discriminant, members=members, weights=weights)
     temperature = discriminant.temperature
     if discriminant.adapts_temperature:

@@ -28,7 +28,8 @@ type Curves = list[Float[np.ndarray, "V 2"]]
 def _find_adjacent_classes(best: Int[np.ndarray, "G G"]) -> Int[np.ndarray, "P 2"]:
     """Return the pairs of different classes that are the best at neighbouring grid points."""
     pairs = np.vstack([np.c_[lines[:-1].ravel(), lines[1:].ravel()] for lines in (best, best.T)])
-    return np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
+    pairs = np.sort(pairs[pairs[:, 0] != pairs[:, 1]])
+    return np.unique(pairs, axis=0)
 
 
 def _trace_boundaries(plane: Plane, scores: Float[np.ndarray, "G G K"]) -> Curves:

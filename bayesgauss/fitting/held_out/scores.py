@@ -246,7 +246,7 @@ class HeldOut:
         weights = np.array([model.weights])
         if len(model.members) > 1:
             weights = self._get_fold_weights(model)[self.sample.folds[indices]]
-        return sum(
+        return sum(  # type: ignore[return-value]  # a model has at least one member
             weights[:, index, None] * self._score_tempered(member, indices, masked)
             for index, member in enumerate(model.members)
         )

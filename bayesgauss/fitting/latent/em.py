@@ -185,6 +185,6 @@ def _compute_change(before: ClassStatistics, after: ClassStatistics) -> float:
     mean_change = np.abs(after.mean - before.mean) / deviation
     is_present = after.count > 1e-3 * after.count.mean()  # a vanishing component moves freely
     return max(
-        covariance_change[after.structure.pool_classes(is_present) > 0].max(),
-        mean_change[is_present].max(),
+        float(covariance_change[after.structure.pool_classes(is_present) > 0].max()),
+        float(mean_change[is_present].max()),
     )

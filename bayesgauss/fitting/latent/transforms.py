@@ -61,8 +61,8 @@ def choose_transform(sample: TrainingSample) -> FeatureMap | None:
     indices, weight = sample.select_scored_rows(_MAX_ROW_COUNT)
     X = sample.rows.values[indices]
     schema = sample.schema
-    low = np.fmin.reduce(X)
-    high = np.fmax.reduce(X)
+    low: np.ndarray = np.fmin.reduce(X)
+    high: np.ndarray = np.fmax.reduce(X)
     has_shape = ((low < X) & (high > X)).any(0)  # a binary feature has none to repair
     has_shape &= find_varying_features(low, high) & ~schema.is_categorical
     center, scale = np.zeros((2, schema.feature_count))

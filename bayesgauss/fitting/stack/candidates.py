@@ -101,7 +101,7 @@ class CandidateFitter:
         matrix_count = component_count if settings.covariance_type == "full" else 1
         entry_count = matrix_count * feature_count**2
         row_count = _SEARCH_ROW_COUNT + len(self.rows.indices)
-        cost = entry_count * (15 * feature_count + 4 * row_count)
+        cost: float = entry_count * (15 * feature_count + 4 * row_count)
         cost += 1000 * component_count * row_count
         if "missing" in self.base.latent:
             cost += _MISSING_VALUE_COST * component_count
@@ -145,7 +145,7 @@ class CandidateFitter:
             row_limit=_SEARCH_ROW_COUNT,
             strength_count=6,
         )
-        setting = prior.diagonal_share, int(prior.by_range)
+        setting = float(prior.diagonal_share), int(prior.by_range)
         if settings.indicators and settings.component_count == 1:
             setting = search.choose_setting()
         return self._add_candidate(

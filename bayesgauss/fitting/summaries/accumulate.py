@@ -49,6 +49,7 @@ def merge_any_statistics(a: ClassStatistics, b: ClassStatistics) -> ClassStatist
     """Merge statistics in either form. The result stays low-rank while that is smaller."""
     if a.factor is not None and b.factor is not None:
         merged = merge_statistics(a, b)
+        assert merged.factor is not None
         merged = _replace_factor(merged, _rotate_factor(merged.factor, merged.scatter))
         class_count, rank, feature_count = np.asarray(merged.factor).shape
         is_small = prefers_low_rank(class_count, feature_count, rank)
@@ -195,7 +196,7 @@ class _SortedRows(NamedTuple):
     order: Int[Array, " N"]
     starts: Int[Array, " K+1"]
     weight: Float[Array, " N"] | None  # in the same order
-    count: Float[Array, " K"]
+    count: Float[Array, " K"]  # type: ignore[assignment]  # hides tuple.count
 
 
 class _Moments(NamedTuple):

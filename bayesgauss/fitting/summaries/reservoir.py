@@ -43,7 +43,8 @@ class _Part:
         if self.known_priority is not None:
             return self.known_priority
         # A row that was more likely to be drawn gets a later priority, so that merging is fair.
-        return ((hash_rows(self.rows) >> 11) * self.rate * 2.0**10).astype(np.uint64)
+        rate = 1.0 if self.rate is None else self.rate
+        return ((hash_rows(self.rows) >> 11) * rate * 2.0**10).astype(np.uint64)
 
 
 def _compact_part(rows: LabeledRows, priority: np.ndarray, limit: int) -> _Part:

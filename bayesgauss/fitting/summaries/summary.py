@@ -91,7 +91,7 @@ class Summary:
     def covered_fraction(self) -> float:
         """The fraction of the total weight from which the reservoir was drawn."""
         covered_weight = 0.0 if self.reservoir is None else self.reservoir.covered_weight
-        return min(1.0, covered_weight / self.statistics.count.sum())
+        return min(1.0, float(covered_weight / self.statistics.count.sum()))
 
     def reindex(self, classes: Labels, schema: Schema) -> Summary:
         """Restate the summary for more classes and more levels."""
@@ -142,7 +142,9 @@ class Summary:
             classes,
             dataclasses.replace(schema, isolated={j: each for j, each in isolated.items() if each}),
             statistics,
-            None if a.level_count is None else a.level_count + b.level_count,
+            None
+            if a.level_count is None or b.level_count is None
+            else a.level_count + b.level_count,
             None if a.row_count is None or b.row_count is None else a.row_count + b.row_count,
             a.reservoir.merge(b.reservoir)
             if a.reservoir and b.reservoir

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.interpolate import CubicSpline
 
-from bayesgauss.backend import Array, get_backend
+from bayesgauss.backend import Array, Scalar, get_backend
 from bayesgauss.core.leave_one_out import Downdate, Removal, compute_held_out_log_densities
 from bayesgauss.core.scoring import ScoringOptions
 from bayesgauss.core.structure import Structure, replace_zeros
@@ -76,7 +76,7 @@ def score_held_out_rows(
 
 
 def compute_criterion(
-    scores: Float[Array, "N 4 L"], weight: Float[Array, " N"], dimension: Array, benchmark: Array
+    scores: Float[Array, "N 4 L"], weight: Float[Array, " N"], dimension: Array, benchmark: Scalar
 ) -> tuple[Float[Array, " L"], Array]:
     """Return Brier + log loss / 2 + NLL / (2 d √m) by strength, and the least NLL.
 
@@ -94,7 +94,7 @@ def compute_criterion(
     )
     # Under too weak a prior each row of a class lowers its density elsewhere, so the class that
     # has just lost a row wins for that reason alone. Take that advantage back.
-    stronger = xp.minimum.accumulate(negative_log_likelihood[::-1])[::-1]
+    stronger = xp.minimum.accumulate(negative_log_likelihood[::-1])[::-1]  # type: ignore[attr-defined]
     excess = negative_log_likelihood - xp.minimum(stronger, benchmark)
     margin = other_classes - true_score + 2 * excess * removed_fraction
     log_loss = xp.logaddexp(0, xp.clip(xp.nan_to_num(margin), -2 * MAX_LOG_LOSS, MAX_LOG_LOSS))
@@ -106,7 +106,9 @@ def compute_criterion(
 class StrengthGrid:
     """The strengths to try for classes of these weights, given that of one independent row."""
 
-    def __init__(self, class_weight: Array, row_weight: Array, count: int = STRENGTH_COUNT) -> None:
+    def __init__(
+        self, class_weight: Array, row_weight: Scalar, count: int = STRENGTH_COUNT
+    ) -> None:
         xp = get_backend(class_weight)
         total = class_weight.sum()
         self.class_size = total / (class_weight > 0).sum() / row_weight
@@ -117,7 +119,7 @@ class StrengthGrid:
         self.interpolation = _get_interpolation(count)
 
     def refine_losses(
-        self, losses: Float[Array, " L"], setting: Array, row_count: Array
+        self, losses: Float[Array, " L"], setting: Array | tuple[float, int], row_count: Scalar
     ) -> Float[Array, " F"]:
         """Penalise distance from the default prior, and interpolate onto a finer grid."""
         xp = get_backend(losses)
@@ -128,7 +130,7 @@ class StrengthGrid:
         losses = xp.where(xp.isfinite(losses), losses + penalty / row_count, 1e9)
         return xp.matmul(self.interpolation, xp.minimum(losses, losses.min() + 1))
 
-    def average_strengths(self, curve: Float[Array, " F"], row_count: Array) -> Array:
+    def average_strengths(self, curve: Float[Array, " F"], row_count: Scalar) -> Array:
         """Return the middle of the strengths that do about equally well: steadier than the best."""
         xp = get_backend(curve)
         support = xp.exp((curve.min() - curve) * row_count)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from bayesgauss.backend import register_pytrees
+from bayesgauss.backend import Array, register_pytrees
 from bayesgauss.backend.compilation import allow_rank_promotion
 from bayesgauss.core.conjugate import NIW
 from bayesgauss.core.leave_one_out import Removal, prepare_strengths
@@ -112,7 +111,8 @@ def automatic_prior(
         return benchmark, grid.refine_losses(losses, setting, weight.sum())
 
     settings = jnp.asarray(np.array(list_settings(statistics.structure)), count.dtype)
-    _, curves = jax.lax.scan(evaluate_setting, jnp.asarray(jnp.inf, count.dtype), settings)
+    benchmark: Array = jnp.asarray(jnp.inf, count.dtype)
+    _, curves = jax.lax.scan(evaluate_setting, benchmark, settings)
     best = curves.min(1).argmin()
     strength = grid.average_strengths(curves[best], weight.sum()).astype(count.dtype)
     diagonal_share, by_range = settings[best]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from bayesgauss.backend import Scalar
 from bayesgauss.backend.compilation import Kernel, Operand
 from bayesgauss.core.leave_one_out import Removal, prepare_strengths
 from bayesgauss.core.shrinkage import PriorTarget, Shrinkage, compute_prior_target
@@ -58,7 +59,7 @@ class _Fold(NamedTuple):
 
     member: Member
     target: PriorTarget
-    null_space: tuple[float, float]
+    null_space: tuple[Scalar, Scalar]
     rows: LabeledRows  # ``weight`` is that of each score
     removal: Removal | None  # None if the statistics are of other rows
     offset: Float[np.ndarray, "N K"]
@@ -83,7 +84,7 @@ def _fit_single_gaussians(learner: Learner, member: Member) -> _Fit:
 
 def _project_on_span(
     fit: _Fit, target: PriorTarget
-) -> tuple[np.ndarray, ClassStatistics, PriorTarget, tuple[float, float]]:
+) -> tuple[np.ndarray, ClassStatistics, PriorTarget, tuple[Scalar, Scalar]]:
     """Restate wide rows in an orthonormal basis of their span, scaled so that D is I."""
     rows = fit.step.rows
     active = fit.member.statistics.active
@@ -131,7 +132,7 @@ class PriorSearch:
         self.is_wide = self.structure.dense and len(self.sample.removed) < self.dimension
         # The wide form refits on the sample, which in a resumed stream lacks the earlier rows.
         self.is_wide &= self.sample.has_all_rows
-        self.benchmark = np.inf
+        self.benchmark: Scalar = np.inf
         self.losses = dict[Setting, np.ndarray]()
         self._folds: dict[tuple[int, int], list[_Fold]] = {}
 
@@ -156,7 +157,7 @@ class PriorSearch:
                 continue
             member = fit.member
             values = fit.step.rows.values
-            null_space = (0.0, 0.0)
+            null_space: tuple[Scalar, Scalar] = (0.0, 0.0)
             rows = held_out.select_rows(indices)
             count = held_out.count_remaining(indices, by_fold)
             removal = None if by_fold else Removal(rows.labels, rows.weights)
