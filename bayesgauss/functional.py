@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import register_pytrees
 from bayesgauss.backend.compilation import allow_rank_promotion
@@ -71,7 +71,7 @@ def _cast_tree(tree: Any, dtype: Any = None) -> Any:
 @allow_rank_promotion()
 def class_statistics(
     X: Float[ArrayLike, "N D"],
-    y: Int[ArrayLike, " N"],
+    y: Integer[ArrayLike, " N"],
     n_classes: int,
     covariance_type: str = "full",
     sample_weight: Float[ArrayLike, " N"] | None = None,
@@ -387,7 +387,9 @@ def _compute_output(
     return result.reshape(X.shape[:-1] + result.shape[1:])
 
 
-def predict(discriminant: AnyDiscriminant, X: Rows, max_missing: int = 0) -> Int[Array, "*batch"]:
+def predict(
+    discriminant: AnyDiscriminant, X: Rows, max_missing: int = 0
+) -> Integer[Array, "*batch"]:
     """Return the most probable class index of each row; −1 where the scores are NaN.
 
     Parameters
@@ -553,7 +555,7 @@ def score_samples(
 @allow_rank_promotion()
 def sample(
     discriminant: AnyDiscriminant, key: Array, n_samples: int
-) -> tuple[Float[Array, "N D"], Int[Array, " N"]]:
+) -> tuple[Float[Array, "N D"], Integer[Array, " N"]]:
     """Draw rows and their class indices. ``n_samples`` is static under ``jit``.
 
     Parameters

@@ -16,7 +16,7 @@ import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array
 from bayesgauss.core.conjugate import NIW
@@ -26,7 +26,7 @@ __all__ = ["fit_maximum_likelihood", "fit_posterior_predictive", "niw_model", "p
 type Vector = Float[ArrayLike, " D"]
 type Matrix = Float[ArrayLike, "D D"]
 type Rows = Float[ArrayLike, "N D"]
-type Labels = Int[ArrayLike, " N"]
+type Labels = Integer[ArrayLike, " N"]
 
 
 def _measure_row(x: Vector, mean: Vector, matrix: Matrix) -> tuple[Array, Array]:

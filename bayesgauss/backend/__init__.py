@@ -15,7 +15,6 @@ from bayesgauss.backend.protocol import Array, Backend, Scalar
 from bayesgauss.backend.pytree import (
     map_leaves,
     pytree,
-    register_if_jax_is_imported,
     register_pytrees,
     static,
 )
@@ -30,7 +29,6 @@ __all__ = [
     "load_jax_backend",
     "map_leaves",
     "pytree",
-    "register_if_jax_is_imported",
     "register_pytrees",
     "static",
 ]

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer, Shaped
 
 from bayesgauss.backend.numpy_backend import split_bands
 
@@ -83,7 +83,7 @@ class JaxBackend:
     def set_at(self, array: Array, index: Any, values: Array) -> Array:
         return jnp.asarray(array).at[index].set(values)
 
-    def find_true_columns(self, mask: Bool[Array, "N D"], count: int) -> Int[Array, "N count"]:
+    def find_true_columns(self, mask: Bool[Array, "N D"], count: int) -> Integer[Array, "N count"]:
         return lax.top_k(mask.astype(jnp.float32), count)[1]
 
     def sum_outer_products(self, a: Float[Array, "I N"], b: Float[Array, "J N"]) -> Array:
@@ -91,7 +91,7 @@ class JaxBackend:
         replicated = sharding.update(spec=jax.P()) if any(sharding.spec) else None
         return self.einsum("in,jn->ij", a, b, out_sharding=replicated)
 
-    def transpose_rows(self, X: Float[Array, "N D"]) -> Float[Array, "D N"]:
+    def transpose_rows(self, X: Shaped[Array, "N D"]) -> Shaped[Array, "D N"]:
         if not _is_cpu() or not jnp.issubdtype(X.dtype, jnp.floating):
             return X.T
         # XLA would fuse a bare transpose into each use and read with a stride, but not a division.
@@ -115,12 +115,15 @@ class JaxBackend:
         return reduce_by_segment(values, segment, count, indices_are_sorted=True)
 
     def sum_by_index(
-        self, index: Int[Array, " N"], values: Float[Array, " N"], count: int
+        self, index: Integer[Array, " N"], values: Float[Array, " N"], count: int
     ) -> Array:
         return jax.ops.segment_sum(values, index, count)
 
     def multiply_by_index(
-        self, matrices: Float[Array, "C I J"], index: Int[Array, " N"], vectors: Float[Array, "N J"]
+        self,
+        matrices: Float[Array, "C I J"],
+        index: Integer[Array, " N"],
+        vectors: Float[Array, "N J"],
     ) -> Float[Array, "N I"]:
         return lax.map(
             lambda row: self.matmul(matrices[row[0]], row[1]),

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer, Shaped
 from scipy import special
 from scipy.linalg import lapack
 
@@ -68,13 +68,13 @@ class NumpyBackend:
         array[index] = values
         return array
 
-    def find_true_columns(self, mask: Bool[Array, "N D"], count: int) -> Int[Array, "N count"]:
+    def find_true_columns(self, mask: Bool[Array, "N D"], count: int) -> Integer[Array, "N count"]:
         return np.argsort(~mask, axis=1, kind="stable")[:, :count]
 
     def sum_outer_products(self, a: Float[Array, "I N"], b: Float[Array, "J N"]) -> Array:
         return a @ b.T
 
-    def transpose_rows(self, X: Float[Array, "N D"]) -> Float[Array, "D N"]:
+    def transpose_rows(self, X: Shaped[Array, "N D"]) -> Shaped[Array, "D N"]:
         return np.ascontiguousarray(X.T)
 
     def find_extremes(
@@ -99,12 +99,15 @@ class NumpyBackend:
         return np.stack([reduce(values[start:stop]) for start, stop in pairwise(starts)])
 
     def sum_by_index(
-        self, index: Int[Array, " N"], values: Float[Array, " N"], count: int
+        self, index: Integer[Array, " N"], values: Float[Array, " N"], count: int
     ) -> Array:
         return np.bincount(index, values, count)
 
     def multiply_by_index(
-        self, matrices: Float[Array, "C I J"], index: Int[Array, " N"], vectors: Float[Array, "N J"]
+        self,
+        matrices: Float[Array, "C I J"],
+        index: Integer[Array, " N"],
+        vectors: Float[Array, "N J"],
     ) -> Float[Array, "N I"]:
         order = np.argsort(index)
         products = np.empty((len(index), matrices.shape[1]))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer, Shaped
 from numpy.typing import DTypeLike
 
 if TYPE_CHECKING:
@@ -59,13 +59,13 @@ class Backend(Protocol):
     def set_at(self, array: Array, index: Any, values: Array | float) -> Array:
         """Return ``array`` with ``values`` at ``index``. It may be changed in place."""
 
-    def find_true_columns(self, mask: Bool[Array, "N D"], count: int) -> Int[Array, "N count"]:
+    def find_true_columns(self, mask: Bool[Array, "N D"], count: int) -> Integer[Array, "N count"]:
         """Return ``count`` distinct columns of each row, those that are true first."""
 
     def sum_outer_products(self, a: Float[Array, "I N"], b: Float[Array, "J N"]) -> Array:
         """Return abᵀ, a sum over rows that may be sharded."""
 
-    def transpose_rows(self, X: Float[Array, "N D"]) -> Float[Array, "D N"]:
+    def transpose_rows(self, X: Shaped[Array, "N D"]) -> Shaped[Array, "D N"]:
         """Return ``X.T``, stored so that a feature's values are adjacent."""
 
     def find_extremes(
@@ -80,12 +80,15 @@ class Backend(Protocol):
         """Take the "sum" or "max" of each run of the leading axis. No run may be empty."""
 
     def sum_by_index(
-        self, index: Int[Array, " N"], values: Float[Array, " N"], count: int
+        self, index: Integer[Array, " N"], values: Float[Array, " N"], count: int
     ) -> Array:
         """Return, for each index below ``count``, the sum of the values that have it."""
 
     def multiply_by_index(
-        self, matrices: Float[Array, "C I J"], index: Int[Array, " N"], vectors: Float[Array, "N J"]
+        self,
+        matrices: Float[Array, "C I J"],
+        index: Integer[Array, " N"],
+        vectors: Float[Array, "N J"],
     ) -> Float[Array, "N I"]:
         """Multiply each vector by ``matrices[index]``, without gathering the matrices."""
 

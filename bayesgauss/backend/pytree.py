@@ -17,13 +17,9 @@ def pytree[T](cls: type[T]) -> type[T]:
     """Make ``cls`` a frozen dataclass that JAX can map over."""
     cls = dataclasses.dataclass(frozen=True, eq=False)(cls)
     _unregistered.append(cls)
-    register_if_jax_is_imported()
-    return cls
-
-
-def register_if_jax_is_imported() -> None:
-    if _unregistered and "jax" in sys.modules:
+    if "jax" in sys.modules:
         register_pytrees()
+    return cls
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.backend import (
     Array,
     Scalar,
     get_backend,
     pytree,
-    register_if_jax_is_imported,
     static,
 )
 from bayesgauss.core.density import compute_log_gamma_ratio
@@ -65,9 +64,6 @@ class NIW:
     kappa: Scalar
     df: Scalar
     scale: Float[Array, "..."] | Any
-
-    def __post_init__(self) -> None:
-        register_if_jax_is_imported()  # users build this one, and may pass it straight to jit
 
 
 @pytree
@@ -233,7 +229,7 @@ def compute_log_prior(count: Array, method: EstimationMethod, class_prior: Array
 
 
 def compute_log_component_weight(
-    count: Float[Array, " M"], component_class: Int[Array, " M"]
+    count: Float[Array, " M"], component_class: Integer[Array, " M"]
 ) -> Float[Array, " M"]:
     """Return each component's log probability within its class, under a Dirichlet(1) prior."""
     xp = get_backend(count)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.backend import Array, get_backend, pytree, static
 from bayesgauss.core.features import FeatureMap
@@ -55,7 +55,7 @@ class Discriminant(Structured):
     temperature: Float[Array, ""]
     covariance_type: str = static()
     correction: Float[Array, "M R D"] | None = None
-    component_class: Int[Array, " M"] | None = None
+    component_class: Integer[Array, " M"] | None = None
     log_weight: Float[Array, " M"] | None = None
     features: FeatureMap | None = None
     level_log_probability: Float[Array, "K L"] | None = None
@@ -111,7 +111,7 @@ def compute_correction_log_determinant(correction: Float[Array, "M R D"]) -> Flo
 
 
 def sum_components(
-    scores: Float[Array, "M ..."], component_class: Int[Array, " M"], class_count: int
+    scores: Float[Array, "M ..."], component_class: Integer[Array, " M"], class_count: int
 ) -> Float[Array, "K ..."]:
     """Return the log-sum-exp of each class's components."""
     xp = get_backend(scores)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array, Scalar, get_backend, pytree, static
 from bayesgauss.core.structure import replace_zeros
@@ -38,16 +38,16 @@ class FeatureMap:
     level_frequency: Float[Array, " L"] | None = None
 
     @property
-    def categorical_columns(self) -> Int[np.ndarray, " J"]:
+    def categorical_columns(self) -> Integer[np.ndarray, " J"]:
         return np.flatnonzero(self.level_counts)
 
     @property
-    def sizes(self) -> Int[np.ndarray, " J"]:
+    def sizes(self) -> Integer[np.ndarray, " J"]:
         """The number of levels of each categorical column."""
         return np.array([count for count in self.level_counts if count], np.int32)
 
     @property
-    def level_column(self) -> Int[np.ndarray, " L"]:
+    def level_column(self) -> Integer[np.ndarray, " L"]:
         """For each level, its column's index among the categorical ones."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
@@ -63,7 +63,7 @@ class LevelEstimator(NamedTuple):
         return get_backend(count).where(is_present, count + self.pseudocount, floor)
 
 
-def find_levels(features: FeatureMap, X: Float[Array, "N D"]) -> Int[Array, "N J"]:
+def find_levels(features: FeatureMap, X: Float[Array, "N D"]) -> Integer[Array, "N J"]:
     """Return the level index in each categorical column; L for NaN or an unknown code."""
     xp = get_backend(X)
     sizes = features.sizes
@@ -111,7 +111,7 @@ def sum_by_column(features: FeatureMap, per_level: Float[Array, "K L"]) -> Float
     return xp.reduce_segments("sum", per_level.T, column, len(features.sizes))[column].T
 
 
-def sum_level_terms(per_level: Float[Array, "K L"], levels: Int[Array, "N J"]) -> Array:
+def sum_level_terms(per_level: Float[Array, "K L"], levels: Integer[Array, "N J"]) -> Array:
     """Return (K, N) sums over each row's observed levels."""
     xp = get_backend(per_level, levels)
     padded = xp.concatenate([per_level, xp.zeros_like(per_level[:, :1])], axis=1)
@@ -121,7 +121,7 @@ def sum_level_terms(per_level: Float[Array, "K L"], levels: Int[Array, "N J"]) -
 def sample_levels(
     features: FeatureMap,
     log_probability: Float[Array, "K L"],
-    labels: Int[Array, " N"],
+    labels: Integer[Array, " N"],
     uniform: Float[Array, "N J"],
 ) -> Float[Array, "N J"]:
     """Turn uniform noise into level codes."""

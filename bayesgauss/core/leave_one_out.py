@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.backend import Array, Scalar, get_backend, pytree, static
 from bayesgauss.core.conjugate import (
@@ -63,19 +63,19 @@ class Downdate:
     """
 
     posterior: Posterior  # only for counts and means; it holds no scale
-    df: Float[Array, "C L"]
+    df: Float[Array, "C #L"]
     log_det: Float[Array, "C L"]
     center: Float[Array, " D"]
     whitener: Float[Array, "D D"] | None
     location: Float[Array, "M D"]  # the means, centered and whitened
-    basis: Float[Array, "C R D"] | Float[Array, "C D"]
+    basis: Float[Array, "C R D"] | Float[Array, "#C D"]
     precision: Float[Array, "C L R"]
     complement: Float[Array, " L"] | None
     dimension: Float[Array, ""]
     method: EstimationMethod = static("predictive")
     pooling: Float[Array, " L"] | None = None  # the multiple of each scatter in the prior's scale
     tail_df: Scalar | None = None
-    component_class: Int[Array, " M"] | None = None  # rows cannot be removed from a mixture
+    component_class: Integer[Array, " M"] | None = None  # rows cannot be removed from a mixture
     discriminant: Discriminant | None = None  # with the whitener of Ψ, to marginalise
 
 
@@ -116,7 +116,7 @@ def create_downdate(
 class Removal(NamedTuple):
     """The weight that each row takes out of its class."""
 
-    labels: Int[Array, " N"]
+    labels: Integer[Array, " N"]
     weight: Float[Array, " N"]
 
 
@@ -126,7 +126,7 @@ def subtract_weight(total: Array, removed: Array) -> Array:
 
 
 def _compute_inner_products(
-    downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, " N"] | None
+    downdate: Downdate, X: Float[Array, "N D"], labels: Integer[Array, " N"] | None
 ) -> list[Float[Array, "M L B N"]]:
     """Return aΨ⁻¹a for a = x − m, and bΨ⁻¹b and aΨ⁻¹b for b = x − m_y if given ``labels``."""
     xp = get_backend(X)
@@ -182,7 +182,10 @@ class _Density(NamedTuple):
 
 
 def _measure_rows(
-    downdate: Downdate, X: Float[Array, "N D"], labels: Int[Array, " N"] | None, max_missing: int
+    downdate: Downdate,
+    X: Float[Array, "N D"],
+    labels: Integer[Array, " N"] | None,
+    max_missing: int,
 ) -> _Products:
     """Measure rows from every mean; given ``labels``, also their residuals from their own."""
     X = X - downdate.center
@@ -197,7 +200,7 @@ def _measure_rows(
     return _Products(list(terms[:, :, None]), log_det + change[:, None], dimension)
 
 
-def _select_true_class(per_class: Array, labels: Int[Array, " N"]) -> Array:
+def _select_true_class(per_class: Array, labels: Integer[Array, " N"]) -> Array:
     """Take each row's own class from (C, ..., 1) or (C, ..., N)."""
     index = (labels % len(per_class)).reshape(*[1] * (per_class.ndim - 1), -1)
     return get_backend(per_class, labels).take_along_axis(per_class, index, axis=0)

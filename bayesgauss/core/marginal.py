@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.core.discriminant import Discriminant
@@ -21,7 +21,7 @@ _IMPUTED_ELEMENT_COUNT = 2**20  # of one block's conditional covariances that ar
 
 
 class MissingIndex(NamedTuple):
-    columns: Int[Array, "S N"]  # padded with observed columns
+    columns: Integer[Array, "S N"]  # padded with observed columns
     is_missing: Bool[Array, "S N"]  # false for the padding
 
 
@@ -97,7 +97,7 @@ class Imputer(NamedTuple):
 
     def fill_residuals(
         self,
-        component: Int[np.ndarray, " B"],
+        component: Integer[np.ndarray, " B"],
         residual: Float[np.ndarray, "B n D"],
         weight: Float[np.ndarray, "B n"],
     ) -> Matrices:
@@ -134,7 +134,7 @@ def multiply_pairs(a: Array, b: Array | None = None) -> list[Array]:
 
 def _batch_components(
     component_count: int, row_count: int, feature_count: int, max_missing: int
-) -> Int[np.ndarray, "batches B"]:
+) -> Integer[np.ndarray, "batches B"]:
     """Group components, so that a few rows meet several at once. Padding repeats the first ones."""
     batch_count = component_count
     if isinstance(row_count, int):  # a symbolic count may be large
@@ -175,7 +175,7 @@ def marginalize(
     def compute_precision(whitener: Array) -> Array:
         return xp.matmul(whitener.mT, whitener)
 
-    def compute_batch_products(batch: Int[Array, " B"]) -> tuple[Array, Array]:
+    def compute_batch_products(batch: Integer[Array, " B"]) -> tuple[Array, Array]:
         factor = whitener[0] if shared is not None else whitener[batch]
         precision = compute_precision(factor) if shared is None else shared
         if discriminant.correction is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.core.discriminant import Discriminant
@@ -23,7 +23,7 @@ class NoiseSource(NamedTuple):
 
 def sample_rows(
     discriminant: Discriminant, noise: NoiseSource, row_count: int, labels: Array | None = None
-) -> tuple[Float[Array, "N D"], Int[Array, " N"]]:
+) -> tuple[Float[Array, "N D"], Integer[Array, " N"]]:
     """Draw rows and their class indices, or rows for the given ``labels``."""
     xp = get_backend(discriminant.mean)
     features = discriminant.features
@@ -51,7 +51,7 @@ def sample_rows(
 
 
 def _sample_residuals(
-    discriminant: Discriminant, noise: NoiseSource, components: Int[Array, " N"]
+    discriminant: Discriminant, noise: NoiseSource, components: Integer[Array, " N"]
 ) -> Float[Array, "N D"]:
     xp = get_backend(discriminant.mean)
     structure = discriminant.structure

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array, Scalar, get_backend, pytree
 from bayesgauss.core.density import (
@@ -328,7 +328,7 @@ def _propagate_overflow(scores: Float[Array, "K N"], options: ScoringOptions) ->
     return scores if options.overflow_safe else scores + 0 * scores.sum(0)
 
 
-def _predict_label(scorer: Scorer, X: Array, options: ScoringOptions) -> Int[Array, " N"]:
+def _predict_label(scorer: Scorer, X: Array, options: ScoringOptions) -> Integer[Array, " N"]:
     xp = get_backend(X)
     scores = compute_logits(scorer, X, options)
     return xp.where(xp.isfinite(scores.max(0)), scores.argmax(0).astype("int32"), -1)

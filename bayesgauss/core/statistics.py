@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.backend import Array, get_backend, pytree, static
 from bayesgauss.core.structure import (
@@ -68,7 +68,7 @@ def find_varying_features(low: Float[Array, " D"], high: Float[Array, " D"]) -> 
 
 def summarize_classes(
     X: Float[Array, "N D"],
-    labels: Int[Array, " N"],
+    labels: Integer[Array, " N"],
     weight: Float[Array, " N"],
     class_count: int,
     covariance_type: str,

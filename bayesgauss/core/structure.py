@@ -12,14 +12,14 @@ import math
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from bayesgauss.backend import NUMPY, Array, Scalar, get_backend
 
 _MAX_VECTORIZED_SIZE = 32  # up to here, loops along the batch beat a LAPACK call for each matrix
 
-type Matrices = Float[Array, "*batch C D D"] | Float[Array, "*batch C D"]
-type ClassVectors = Float[Array, "*batch K D"]
+type Matrices = Float[Array, "... #D"]  # (*batch, C, D, D) if dense, and else (*batch, C, D)
+type ClassVectors = Float[Array, "*#batch K D"]
 
 
 def replace_zeros(divisor: Array | float) -> Array:
@@ -48,7 +48,7 @@ class Structure:
         """Return the degrees of freedom that one row adds to a covariance."""
         return active_count if self.form == "scalar" else 1
 
-    def pool_classes(self, per_class: Float[Array, "K ..."]) -> Float[Array, "C ..."]:
+    def pool_classes(self, per_class: Shaped[Array, "K ..."]) -> Shaped[Array, "C ..."]:
         return per_class.sum(0, keepdims=True) if self.shared else per_class
 
     def compute_outer(self, weight: Float[Array, " K"], vectors: Float[Array, "K D"]) -> Matrices:

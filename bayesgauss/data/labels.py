@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int, Shaped, UInt64
+from jaxtyping import Bool, Float, Integer, Shaped, UInt64
 from sklearn.utils import column_or_1d
 
 from bayesgauss.backend import Array, is_jax_array
@@ -18,7 +18,7 @@ from bayesgauss.data.schema import Table
 MAX_CLASSES = 10_000
 FOLD_COUNT = 5
 
-type Labels = Shaped[np.ndarray, " N"]
+type Labels = Shaped[np.ndarray, " _"]
 
 
 def _copy_to_host(vector: Any) -> Any:
@@ -61,7 +61,7 @@ def read_labels(y: Any) -> Labels:
     return labels
 
 
-def find_classes(labels: Labels) -> tuple[Shaped[np.ndarray, " K"], Int[np.ndarray, " N"]]:
+def find_classes(labels: Labels) -> tuple[Shaped[np.ndarray, " K"], Integer[np.ndarray, " N"]]:
     """Return the sorted classes, and each row's index into them."""
     is_integer = labels.dtype.kind in "iu" and len(labels) > 0
     if is_integer and labels.min() >= 0 and labels.max() < MAX_CLASSES:
@@ -119,7 +119,7 @@ def _get_label_type(classes: Labels) -> type:
     return str if isinstance(first, str) else int if isinstance(first, float) else type(first)
 
 
-def encode_labels(classes: Labels, labels: Labels, remedy: str) -> Int[np.ndarray, " N"]:
+def encode_labels(classes: Labels, labels: Labels, remedy: str) -> Integer[np.ndarray, " N"]:
     """Return the index of each of ``labels`` among ``classes``."""
     merged = merge_classes(classes, labels)
     if len(merged) > len(classes):
@@ -133,7 +133,7 @@ def _take_elements(indices: Array, array: Array) -> Array:
     return array[indices]
 
 
-def take_labels(labels: Labels, indices: Int[Array, " N"]) -> Shaped[Array, " N"]:
+def take_labels(labels: Labels, indices: Integer[Array, " N"]) -> Shaped[Array, " N"]:
     """Look up labels, on the device of ``indices`` if JAX has their dtype."""
     if is_jax_array(converted := match_array_type(labels, indices)):
         return _take_elements(indices, converted)
@@ -177,8 +177,8 @@ def _read_groups(groups: Any, row_count: int) -> UInt64[np.ndarray, " N"]:
 
 
 def assign_folds(
-    units: np.ndarray, labels: Int[np.ndarray, " N"], fold_count: int = FOLD_COUNT
-) -> Int[np.ndarray, " N"]:
+    units: np.ndarray, labels: Integer[np.ndarray, " N"], fold_count: int = FOLD_COUNT
+) -> Integer[np.ndarray, " N"]:
     """Assign whole units to pseudorandom folds, so that each class's units are spread over them."""
     codes = pd.factorize(units)[0]
     mean_label = np.bincount(codes, labels) / np.bincount(codes)

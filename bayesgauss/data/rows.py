@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Float, Integer, UInt64
 
 from bayesgauss.backend import Array, get_backend, is_jax_array
 from bayesgauss.backend.compilation import device_kernel, device_reduction
@@ -22,7 +22,7 @@ class LabeledRows(NamedTuple):
     """Rows with their class indices. An unlabelled row has the index K."""
 
     values: Float[Array, "N D"]
-    labels: Int[np.ndarray, " N"]
+    labels: Integer[np.ndarray, " N"]
     weight: Float[np.ndarray, " N"] | None = None  # None if all are one
     groups: UInt64[np.ndarray, " N"] | None = None  # a hash of each row's group
 
@@ -50,12 +50,12 @@ def take_rows(X: np.ndarray, indices: np.ndarray | slice) -> np.ndarray:
 
 
 @device_reduction
-def gather_rows(X: Float[Array, "N D"], indices: Int[Array, " n"]) -> Float[Array, "n D"]:
+def gather_rows(X: Float[Array, "N D"], indices: Integer[Array, " n"]) -> Float[Array, "n D"]:
     """Copy some rows to the host, in float64."""
     return (X[indices] if is_jax_array(X) else take_rows(X, indices)).astype("float64", copy=False)
 
 
-def select_rows(rows: LabeledRows, indices: Int[np.ndarray, " n"]) -> LabeledRows:
+def select_rows(rows: LabeledRows, indices: Integer[np.ndarray, " n"]) -> LabeledRows:
     weight, groups = (None if each is None else each[indices] for each in rows[2:])
     return LabeledRows(gather_rows(rows.values, indices), rows.labels[indices], weight, groups)
 
@@ -102,7 +102,7 @@ def fill_with_medians(X: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N D"]:
 
 
 @device_reduction
-def _inspect_rows(X: Float[Array, "N D"], width: Int[Array, " D"]) -> tuple[Array, Array]:
+def _inspect_rows(X: Float[Array, "N D"], width: Integer[Array, " D"]) -> tuple[Array, Array]:
     """Return each row's total width of NaN, and the flat index of the first infinity or −1."""
     xp = get_backend(X)
     is_infinite = xp.isinf(X)
@@ -112,7 +112,7 @@ def _inspect_rows(X: Float[Array, "N D"], width: Int[Array, " D"]) -> tuple[Arra
 
 def count_missing_values(
     table: Table, row_indices: np.ndarray | None = None, has_indicators: bool = False
-) -> Int[np.ndarray, " N"]:
+) -> Integer[np.ndarray, " N"]:
     """Return each row's number of NaN in numeric columns, and in any indicator columns.
 
     Raise ``ValueError`` for an infinity.
@@ -142,8 +142,8 @@ def count_missing_values(
 
 
 def group_by_missing_count(
-    missing_count: Int[np.ndarray, " N"], dense: bool, on_device: bool = False
-) -> Iterator[tuple[int, Int[np.ndarray, "..."]]]:
+    missing_count: Integer[np.ndarray, " N"], dense: bool, on_device: bool = False
+) -> Iterator[tuple[int, Integer[np.ndarray, "..."]]]:
     """Yield bounds on the missing count, with the indices of the rows to process under each.
 
     On a device each bound is a compiled program, so there are fewer, and they are powers of two.

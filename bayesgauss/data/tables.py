@@ -11,7 +11,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from sklearn.utils import check_array
 
 from bayesgauss.backend import Array, get_backend, is_jax_array
@@ -91,7 +91,7 @@ def read_table(X: Any, schema: Schema, owner: str) -> Table:
 
 
 @device_kernel
-def _replace_by_nan(X: Array, columns: Int[Array, " I"], values: Float[Array, " I"]) -> Array:
+def _replace_by_nan(X: Array, columns: Integer[Array, " I"], values: Float[Array, " I"]) -> Array:
     xp = get_backend(X)
     X = X.astype("float64")
     for index in range(len(values)):

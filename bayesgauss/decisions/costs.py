@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Integer, Shaped
 
 from bayesgauss.backend import Array, get_backend, is_jax_array
 from bayesgauss.backend.compilation import copy_to_host
@@ -18,7 +18,7 @@ from bayesgauss.model.prediction import map_scores
 
 def _find_cheapest(
     proba: Float[Array, "N K"], _: Array, cost: Float[Array, "K A"]
-) -> Int[Array, " N"]:
+) -> Integer[Array, " N"]:
     return get_backend(proba).matmul(proba, cost).argmin(1)
 
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Integer, Shaped
 from sklearn.base import BaseEstimator, ClassifierMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
@@ -609,7 +609,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         return self._result.summary.statistics.count.copy()
 
     @property
-    def ignored_features_(self) -> Int[np.ndarray, "..."]:
+    def ignored_features_(self) -> Integer[np.ndarray, "..."]:
         """The indices of the numeric columns that were constant in training."""
         return np.flatnonzero(~self._result.summary.statistics.active & ~self.is_categorical_)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from sklearn import get_config
 from sklearn.base import clone
 from sklearn.model_selection import PredefinedSplit, StratifiedGroupKFold, check_cv
@@ -60,15 +60,17 @@ _COLUMNS = [
     *_add_standard_errors(*(f"{name}_minus_ml" for name in _PAIRED_SCORES)),
 ]
 
-type _Fold = tuple[Int[np.ndarray, " n"], Int[np.ndarray, " m"]]  # training and test indices
+type _Fold = tuple[
+    Integer[np.ndarray, " n"], Integer[np.ndarray, " m"]
+]  # training and test indices
 
 
 class _Scores(NamedTuple):
     """One model's held-out results, in the order of the rows."""
 
-    predicted: Int[np.ndarray, " n"]
+    predicted: Integer[np.ndarray, " n"]
     terms: RowTerms
-    clusters: Int[np.ndarray, " n"]
+    clusters: Integer[np.ndarray, " n"]
     scheme: str
 
 
@@ -292,8 +294,8 @@ class _Experiment:
 
     def _score_predictions(
         self,
-        indices: Int[np.ndarray, " n"],
-        predictions: Float[np.ndarray, "n K"] | Int[np.ndarray, " n"],
+        indices: Integer[np.ndarray, " n"],
+        predictions: Float[np.ndarray, "n K"] | Integer[np.ndarray, " n"],
         scheme: str,
     ) -> _Scores:
         # Sorted by row, the terms of two models pair up whether or not they shared their folds.
@@ -319,7 +321,7 @@ def _summarize_scores(scores: _Scores, baseline: _Scores | None) -> dict[str, An
     return estimates | {"disagrees_with_ml": disagreement, "held_out": scores.scheme}
 
 
-def _take_rows(X: Any, indices: Int[np.ndarray, " n"]) -> Any:
+def _take_rows(X: Any, indices: Integer[np.ndarray, " n"]) -> Any:
     if isinstance(X, np.ndarray):
         return X[indices]
     return (

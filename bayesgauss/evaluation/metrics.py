@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from scipy.stats import rankdata
 
 from bayesgauss.data.rows import LabeledRows
@@ -20,7 +20,7 @@ CALIBRATION_BINS = 10
 type RowTerms = dict[str, Float[np.ndarray, " N"]]
 
 
-def find_clusters(rows: LabeledRows, schema: Schema) -> Int[np.ndarray, " N"]:
+def find_clusters(rows: LabeledRows, schema: Schema) -> Integer[np.ndarray, " N"]:
     """Number the independent units: groups if there are any, and else rows with their copies."""
     if rows.groups is not None:
         return pd.factorize(rows.groups)[0]
@@ -31,7 +31,9 @@ def find_clusters(rows: LabeledRows, schema: Schema) -> Int[np.ndarray, " N"]:
 
 
 def estimate_means(
-    terms: RowTerms, clusters: Int[np.ndarray, " N"], weight: Float[np.ndarray, " N"] | None = None
+    terms: RowTerms,
+    clusters: Integer[np.ndarray, " N"],
+    weight: Float[np.ndarray, " N"] | None = None,
 ) -> dict[str, float]:
     """Return each mean, and its standard error over independent clusters of rows."""
     weight = np.ones(len(clusters)) if weight is None else weight / weight.max()
@@ -46,13 +48,15 @@ def estimate_means(
 
 
 def compute_log_losses(
-    proba: Float[np.ndarray, "N K"], labels: Int[np.ndarray, " N"]
+    proba: Float[np.ndarray, "N K"], labels: Integer[np.ndarray, " N"]
 ) -> Float[np.ndarray, " N"]:
     true_class = proba[np.arange(len(labels)), labels]
     return -np.log(np.maximum(true_class, np.finfo(float).eps))
 
 
-def score_decisions(predicted: Int[np.ndarray, " N"], labels: Int[np.ndarray, " N"]) -> RowTerms:
+def score_decisions(
+    predicted: Integer[np.ndarray, " N"], labels: Integer[np.ndarray, " N"]
+) -> RowTerms:
     """Return the terms of the error rate, and of the mean sensitivity over the classes present."""
     is_correct = predicted == labels
     count = np.bincount(labels)
@@ -66,7 +70,7 @@ def score_decisions(predicted: Int[np.ndarray, " N"], labels: Int[np.ndarray, " 
 
 
 def _compute_auc_terms(
-    proba: Float[np.ndarray, "N K"], labels: Int[np.ndarray, " N"]
+    proba: Float[np.ndarray, "N K"], labels: Integer[np.ndarray, " N"]
 ) -> Float[np.ndarray, " N"]:
     """Average each class's AUC against the rest, with DeLong's placement values as influences."""
     classes = np.unique(labels)
@@ -87,7 +91,9 @@ def _compute_auc_terms(
     return terms / len(classes)
 
 
-def score_probabilities(proba: Float[np.ndarray, "N K"], labels: Int[np.ndarray, " N"]) -> RowTerms:
+def score_probabilities(
+    proba: Float[np.ndarray, "N K"], labels: Integer[np.ndarray, " N"]
+) -> RowTerms:
     """Return the terms of log loss, Brier score, expected calibration error and AUC."""
     confidence = proba.max(1)
     residual = (proba.argmax(1) == labels) - confidence

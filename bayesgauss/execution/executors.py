@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array, get_backend, is_jax_array, map_leaves
 from bayesgauss.backend.compilation import (
@@ -100,9 +100,9 @@ def _map_on_device(
     rows: tuple,
     cost: RowCost,
     dtype: str | None,
-    indices: Int[np.ndarray, " n"] | None,
+    indices: Integer[np.ndarray, " n"] | None,
     output: Array | None,
-) -> tuple[Array, Int[np.ndarray, "..."]]:
+) -> tuple[Array, Integer[np.ndarray, "..."]]:
     tile_rows = max(1, _DEVICE_TILE_ELEMENTS // max(cost.element_count, cost.device_element_count))
     subset = None
     if indices is not None:  # padded, so that few sizes are compiled
@@ -123,9 +123,9 @@ def map_rows(
     *extras: Any,
     cost: RowCost,
     dtype: str | None = None,
-    indices: Int[np.ndarray, " n"] | None = None,
+    indices: Integer[np.ndarray, " n"] | None = None,
     output: Array | None = None,
-) -> tuple[Array, Int[np.ndarray, "..."]]:
+) -> tuple[Array, Integer[np.ndarray, "..."]]:
     """Apply ``kernel(operand, X, *extras)``, which maps rows to rows, in bounded memory.
 
     ``extras`` are pytrees with a leading row axis. Given ``indices``, only those rows are computed,

@@ -8,7 +8,7 @@ from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Integer
 
 from bayesgauss.execution.threads import run_tasks
 
@@ -20,15 +20,15 @@ _MIN_THREADED_ELEMENTS = 2**18
 class ClassOrder(NamedTuple):
     """Rows sorted by class: class k has ``order[starts[k]:starts[k + 1]]``."""
 
-    order: Int[np.ndarray, " N"]
-    starts: Int[np.ndarray, " K+1"]
+    order: Integer[np.ndarray, " N"]
+    starts: Integer[np.ndarray, " bounds"]
 
     @property
-    def sizes(self) -> Int[np.ndarray, " K"]:
+    def sizes(self) -> Integer[np.ndarray, " K"]:
         return self.starts[1:] - self.starts[:-1]
 
 
-def sort_by_class(labels: Int[np.ndarray, " N"], class_count: int) -> ClassOrder:
+def sort_by_class(labels: Integer[np.ndarray, " N"], class_count: int) -> ClassOrder:
     """Sort rows by label. Those labelled ``class_count`` come last, in no class."""
     labels = labels.astype(np.min_scalar_type(class_count), copy=False)  # for a radix sort
     order = np.argsort(labels, kind="stable")
@@ -39,7 +39,7 @@ def sort_by_class(labels: Int[np.ndarray, " N"], class_count: int) -> ClassOrder
 def reduce_rows[Part](
     summarize: Callable[[int, slice], Part],
     combine: Callable[[Part, Part], Part],
-    starts: Int[np.ndarray, " K+1"],
+    starts: Integer[np.ndarray, " bounds"],
     feature_count: int,
     first_class: int = 0,
 ) -> list[tuple[int, Part]]:

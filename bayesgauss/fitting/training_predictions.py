@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.core.scoring import compute_probabilities
 from bayesgauss.data.rows import LabeledRows, select_rows
@@ -19,7 +19,7 @@ from bayesgauss.model.prediction import predict_rows
 
 def hold_out_training_rows(
     result: FitResult, rows: LabeledRows, max_refit_count: int | None = None
-) -> tuple[HeldOut, Int[np.ndarray, " N"]]:
+) -> tuple[HeldOut, Integer[np.ndarray, " N"]]:
     """Validate training rows. Return their scorer, and each one's index in its sample.
 
     The index is −1 for a row whose label the fit did not use.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from scipy.special import logsumexp
 
 from bayesgauss.core.features import sample_levels
@@ -33,7 +33,9 @@ def compute_pointwise_log_likelihood(
     return output.T
 
 
-def sample_predictive(parameters: Parameters, labels: Int[np.ndarray, " N"], seed: int) -> Sites:
+def sample_predictive(
+    parameters: Parameters, labels: Integer[np.ndarray, " N"], seed: int
+) -> Sites:
     """Draw a new row for each label from every draw: ``x`` (S, N, D) and ``x_code`` (S, N, J).
 
     The class of an unlabelled row is drawn too.

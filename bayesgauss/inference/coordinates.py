@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 # Before `from numpyro.distributions`: ArviZ loads NumPyro lazily, and that would load it twice.
 from numpyro import distributions as dist
@@ -125,7 +125,7 @@ class SimplexTransform(transforms.Transform):
         return constraints.independent(constraints.unit_interval, self.concentration.ndim)
 
     @property
-    def _free_indices(self) -> Int[np.ndarray, " free"]:
+    def _free_indices(self) -> Integer[np.ndarray, " free"]:
         return np.delete(np.arange(sum(self.sizes)), np.cumsum(self.sizes) - 1)
 
     def _compute_log_odds(self, weight: Float[Array, "... L"]) -> tuple[Array, Array]:

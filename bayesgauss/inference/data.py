@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Integer, Shaped
 from numpy.typing import ArrayLike
 
 from bayesgauss.backend import (
@@ -48,8 +48,8 @@ class RowBlocks:
 
     values: Float[Array, "B N D"]
     weight: Float[Array, "B N"]
-    components: Int[Array, "B P"]  # those that the label allows, padded with −1
-    levels: Int[Array, "B N J"] | None  # only of unlabelled rows; the others are counted
+    components: Integer[Array, "B P"]  # those that the label allows, padded with −1
+    levels: Integer[Array, "B N J"] | None  # only of unlabelled rows; the others are counted
     max_missing: int = static()
     is_labeled: bool = static()
 
@@ -105,7 +105,7 @@ class ModelData(Structured):
         return self.prior.scale.size + self.prior.mean.size + level_count
 
     @property
-    def component_class(self) -> Int[np.ndarray, " M"]:
+    def component_class(self) -> Integer[np.ndarray, " M"]:
         """The class index of each component."""
         return get_segment_indices(self.component_sizes or (1,) * len(self.count))
 
@@ -233,7 +233,7 @@ def _create_hyperprior(model: Member) -> NIW:
 
 
 def _create_row_blocks(
-    rows: LabeledRows, levels: Int[np.ndarray, "N J"] | None, component_sizes: Sizes
+    rows: LabeledRows, levels: Integer[np.ndarray, "N J"] | None, component_sizes: Sizes
 ) -> RowBlocks:
     """Arrange standardised ``rows``, of which either all or none are labelled."""
     labels = np.unique(rows.labels)

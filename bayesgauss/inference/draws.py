@@ -8,7 +8,7 @@ import math
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.backend import map_leaves, pytree, static
 from bayesgauss.core.discriminant import Discriminant
@@ -24,7 +24,7 @@ class Layout:
     in_use: Bool[np.ndarray, " columns"]
     transform: FeatureMap | None  # of the D columns in use
     categorical: FeatureMap | None  # of all columns
-    component_class: Int[np.ndarray, " M"] | None
+    component_class: Integer[np.ndarray, " M"] | None
 
 
 @pytree

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend.compilation import Kernel, Operand
 from bayesgauss.core.discriminant import sum_components
@@ -86,7 +86,7 @@ class DrawScorer:
         output: Float[np.ndarray, "N width"],
         X: Float[np.ndarray, "N columns"],
         reduce: Callable[[Scores], Float[np.ndarray, "n width"]],
-        row_indices: Int[np.ndarray, " n"] | None = None,
+        row_indices: Integer[np.ndarray, " n"] | None = None,
     ) -> None:
         """Fill ``output``, or its ``row_indices``, with ``reduce`` of the log joint densities."""
         row_indices = np.arange(len(X)) if row_indices is None else row_indices
@@ -103,5 +103,5 @@ class DrawScorer:
             )
 
 
-def flatten_scores(scores: Scores) -> Float[np.ndarray, "N K*S"]:
+def flatten_scores(scores: Scores) -> Float[np.ndarray, "N width"]:
     return scores.swapaxes(0, 1).reshape(scores.shape[1], -1)

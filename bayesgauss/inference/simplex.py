@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array, get_backend, pytree, static
 
 type Sizes = tuple[int, ...]
 
 
-def get_segment_indices(sizes: Sizes) -> Int[np.ndarray, " L"]:
+def get_segment_indices(sizes: Sizes) -> Integer[np.ndarray, " L"]:
     """Return the segment of each element."""
     return np.repeat(np.arange(len(sizes)), sizes)
 

@@ -225,7 +225,7 @@ def _compute_quantiles(
     return np.moveaxis(below + (above - below) * (index % 1), -1, 0)
 
 
-def _label_draws(flat: Float[np.ndarray, "N K*S"], draws: xr.Dataset) -> xr.DataArray:
+def _label_draws(flat: Float[np.ndarray, "N width"], draws: xr.Dataset) -> xr.DataArray:
     """Return ``flat`` over (chain, draw, row, class)."""
     leading_dims = get_sample_dims(draws)
     dims = ["row", "class", *leading_dims]

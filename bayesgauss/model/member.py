@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.backend import Array
 from bayesgauss.core.conjugate import (
@@ -81,7 +81,7 @@ class Member:
     temperature: float = 1.0
     latent: frozenset[LatentVariable] = frozenset()  # what the statistics are expectations over
     unit_weight: float = 1.0  # of one independent row, which sizes a maximum-likelihood floor
-    component_class: Int[np.ndarray, " M"] | None = None
+    component_class: Integer[np.ndarray, " M"] | None = None
     tail_df: float | None = None
     features: FeatureMap | None = None
     level_count: Float[np.ndarray, "K L"] | None = None  # None without a categorical factor
@@ -120,7 +120,7 @@ class Member:
         return map_to_features(self.features, rows)
 
     @property
-    def component_classes(self) -> Int[np.ndarray, " M"]:
+    def component_classes(self) -> Integer[np.ndarray, " M"]:
         """The class of each component, also where each class has one."""
         classes = self.component_class
         return np.arange(len(self.statistics.count)) if classes is None else classes

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array, is_jax_array
 from bayesgauss.backend.compilation import Kernel, Operand, device_kernel
@@ -173,7 +173,7 @@ def create_noise_source(rng: np.random.Generator) -> NoiseSource:
 @np.errstate(all="ignore")
 def simulate_rows(
     model: Model, row_count: int, seed: int
-) -> tuple[Float[np.ndarray, "N D"], Int[np.ndarray, " N"]]:
+) -> tuple[Float[np.ndarray, "N D"], Integer[np.ndarray, " N"]]:
     """Draw rows and their class indices."""
     discriminant = get_members(model.discriminant)[0]
     noise = create_noise_source(np.random.default_rng(seed))

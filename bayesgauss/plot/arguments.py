@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.data.labels import Labels, encode_labels, find_classes, read_labels
@@ -39,7 +39,7 @@ def read_fit_result(model: Any) -> FitResult:
 
 def read_rows(
     result: FitResult, X: Any, y: Any
-) -> tuple[Float[np.ndarray, "N D"], Int[np.ndarray, " N"]]:
+) -> tuple[Float[np.ndarray, "N D"], Integer[np.ndarray, " N"]]:
     """Return rows on the host, and their class indices; K for a row without a label."""
     if X is None:
         if y is not None:
@@ -73,7 +73,7 @@ def validate_label_count(row_count: int, labels: Sized) -> None:
         )
 
 
-def read_class_indices(classes: Labels, y: Any, row_count: int) -> Int[np.ndarray, " N"]:
+def read_class_indices(classes: Labels, y: Any, row_count: int) -> Integer[np.ndarray, " N"]:
     """Return the index of each row's label among the sorted ``classes``."""
     actual, codes = find_classes(read_labels(y))
     validate_label_count(row_count, codes)

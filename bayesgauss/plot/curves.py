@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 from matplotlib.axes import Axes
 from scipy import stats
 from sklearn.metrics import RocCurveDisplay
@@ -105,7 +105,7 @@ def roc_curves(models: Any, X: Any, y: Any, *, label: Any = None, ax: Axes | Non
 
 def _assign_bins(
     confidence: Float[np.ndarray, " N"], bins: int, min_rows: int
-) -> Int[np.ndarray, " N"]:
+) -> Integer[np.ndarray, " N"]:
     """Return each row's bin. A bin with too few rows joins the next, or at the top the last."""
     _, occupied, counts = np.unique(
         np.minimum(np.ceil(confidence * bins), bins), return_inverse=True, return_counts=True

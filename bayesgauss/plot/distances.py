@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from matplotlib.axes import Axes
 from scipy import stats
 
@@ -29,9 +29,9 @@ _SIMULATED_PER_ROW = 10
 def _compute_distances(
     model: Member,
     X: Float[np.ndarray, "N D"],
-    labels: Int[np.ndarray, " N"],
+    labels: Integer[np.ndarray, " N"],
     rng: np.random.Generator,
-) -> tuple[Int[np.ndarray, " N"], Float[np.ndarray, " N"]]:
+) -> tuple[Integer[np.ndarray, " N"], Float[np.ndarray, " N"]]:
     """Return a component of each row's class, and the row's squared distance from it."""
     discriminant = model.discriminant
     components = labels.astype(int)

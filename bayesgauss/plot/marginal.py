@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import map_leaves
 from bayesgauss.core.discriminant import Discriminant, StackedDiscriminant, get_members
@@ -27,7 +27,9 @@ from bayesgauss.data.rows import split_rows
 type AnyDiscriminant = Discriminant | StackedDiscriminant
 
 
-def _compute_marginal_whitener(discriminant: Discriminant, kept: Int[np.ndarray, " P"]) -> Matrices:
+def _compute_marginal_whitener(
+    discriminant: Discriminant, kept: Integer[np.ndarray, " P"]
+) -> Matrices:
     if not discriminant.structure.dense:
         return discriminant.whitener[:, kept]
     whitener = restrict_features(discriminant.whitener, discriminant.active)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
@@ -27,7 +27,7 @@ _MEAN_STYLE: dict[str, Any] = {
 
 
 def _draw_histograms(
-    ax: Axes, values: Float[np.ndarray, " N"], labels: Int[np.ndarray, " N"], classes: Labels
+    ax: Axes, values: Float[np.ndarray, " N"], labels: Integer[np.ndarray, " N"], classes: Labels
 ) -> list[style.LegendEntry]:
     edges = np.histogram_bin_edges(values, int(np.clip(2 * len(values) ** 0.5, *_BIN_COUNT_RANGE)))
     entries: list[style.LegendEntry] = []

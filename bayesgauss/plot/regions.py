@@ -6,7 +6,7 @@ from typing import Any
 
 import contourpy
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
@@ -25,7 +25,7 @@ _METHOD_NAMES = {"likelihood": "ML", "mode": "Posterior mode", "predictive": "Pr
 type Curves = list[Float[np.ndarray, "V 2"]]
 
 
-def _find_adjacent_classes(best: Int[np.ndarray, "G G"]) -> Int[np.ndarray, "P 2"]:
+def _find_adjacent_classes(best: Integer[np.ndarray, "G G"]) -> Integer[np.ndarray, "P 2"]:
     """Return the pairs of different classes that are the best at neighbouring grid points."""
     pairs = np.vstack([np.c_[lines[:-1].ravel(), lines[1:].ravel()] for lines in (best, best.T)])
     pairs = np.sort(pairs[pairs[:, 0] != pairs[:, 1]])
@@ -58,7 +58,7 @@ def _shade_regions(ax: Axes, plane: Plane, log_proba: Float[np.ndarray, "G G K"]
     plane.draw_image(ax, colors)
 
 
-def _annotate_regions(ax: Axes, plane: Plane, best: Int[np.ndarray, "G G"]) -> None:
+def _annotate_regions(ax: Axes, plane: Plane, best: Integer[np.ndarray, "G G"]) -> None:
     for index in np.unique(best):
         depth = ndimage.distance_transform_edt(np.pad(best == index, 1))[1:-1, 1:-1]
         point = plane.grid[np.unravel_index(depth.argmax(), depth.shape)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, NullLocator
 from scipy import stats
@@ -46,7 +46,7 @@ def _set_score_scale(ax: Axes, direction: str, scores: Float[np.ndarray, "..."])
 
 
 def _generate_splits(
-    codes: Int[np.ndarray, " N"], repeats: int, seed: int
+    codes: Integer[np.ndarray, " N"], repeats: int, seed: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield training and test rows. Any prefix of the former has the classes in proportion."""
     rng = np.random.default_rng(seed)

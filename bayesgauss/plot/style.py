@@ -7,7 +7,7 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
@@ -67,7 +67,7 @@ def label_axes(ax: Axes, x: str, y: str) -> None:
 def draw_points(
     ax: Axes,
     points: Float[np.ndarray, "N 2"],
-    labels: Int[np.ndarray, " N"],
+    labels: Integer[np.ndarray, " N"],
     classes: Labels,
     dense_alpha: float = 0.7,
 ) -> list[LegendEntry]:

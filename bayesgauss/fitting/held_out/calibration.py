@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from scipy.optimize import minimize
 
 from bayesgauss.core.scoring import interpolate_temperature
@@ -19,8 +19,8 @@ _CHANCE_GAIN = 4.0  # in total log loss, from choosing among candidates on pure 
 class CalibrationRows(NamedTuple):
     """The rows of a sample whose held-out scores are used."""
 
-    indices: Int[np.ndarray, " N"]
-    labels: Int[np.ndarray, " N"]
+    indices: Integer[np.ndarray, " N"]
+    labels: Integer[np.ndarray, " N"]
     weight: Float[np.ndarray, " N"]
     log_prior: Float[np.ndarray, "K 1"]  # each class's proportion of ``weight``
     observed_fraction: Float[np.ndarray, " N"]

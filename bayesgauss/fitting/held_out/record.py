@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from scipy.special import ndtr, ndtri
 
 from bayesgauss.backend import Array, get_backend
@@ -22,8 +22,8 @@ MAX_CONFUSION_CLASSES = 1000
 
 
 class HeldOutRecord(NamedTuple):
-    labels: Int[np.ndarray, " n"]
-    predicted: Int[np.ndarray, " n"]  # under ``decision_log_prior``
+    labels: Integer[np.ndarray, " n"]
+    predicted: Integer[np.ndarray, " n"]  # under ``decision_log_prior``
     log_odds: Float[np.ndarray, " n"]  # of the true class under ``log_prior``, ascending
     weight: Float[np.ndarray, " n"]  # sums to about the number of rows, less their copies
     log_prior: Float[np.ndarray, " K"]  # of the training rows, whatever ``class_prior`` is

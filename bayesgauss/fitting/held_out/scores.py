@@ -11,7 +11,7 @@ import dataclasses
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.core.conjugate import compute_log_class_weight
 from bayesgauss.core.leave_one_out import subtract_weight
@@ -35,7 +35,7 @@ from bayesgauss.model.prediction import score_under_member
 _MAX_SCORE_RANGE = 1e6
 MAX_ROW_COUNT = 6144
 
-type Indices = Int[np.ndarray, " n"]
+type Indices = Integer[np.ndarray, " n"]
 
 
 def _normalize_scores(scores: Float[np.ndarray, "... K"]) -> Float[np.ndarray, "... K"]:

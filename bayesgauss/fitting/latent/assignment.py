@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import map_leaves
 from bayesgauss.core.features import find_levels, sum_level_terms
@@ -28,13 +28,15 @@ _MIN_RESPONSIBILITY = 1e-8
 class Assignment(NamedTuple):
     """The pairs of a row and a component that takes some of its weight."""
 
-    row: Int[np.ndarray, " P"]
-    component: Int[np.ndarray, " P"]
+    row: Integer[np.ndarray, " P"]
+    component: Integer[np.ndarray, " P"]
     responsibility: Float[np.ndarray, " P"]
     tail_weight: Float[np.ndarray, " P"]  # one, unless the likelihood is a Student-t
 
 
-def assign_whole_rows(row: Int[np.ndarray, " P"], component: Int[np.ndarray, " P"]) -> Assignment:
+def assign_whole_rows(
+    row: Integer[np.ndarray, " P"], component: Integer[np.ndarray, " P"]
+) -> Assignment:
     return Assignment(row, component, np.ones(len(row)), np.ones(len(row)))
 
 
@@ -53,7 +55,14 @@ def _select_components(scorer: Scorer, components: slice) -> Scorer:
         return dataclasses.replace(tree, **changes)
 
     discriminant = select_fields(
-        scorer.discriminant, "mean", "whitener", "spread", "df", "correction", "log_weight"
+        scorer.discriminant,
+        "mean",
+        "whitener",
+        "spread",
+        "df",
+        "correction",
+        "log_weight",
+        "component_class",
     )
     scorer = dataclasses.replace(scorer, discriminant=discriminant)
     return select_fields(
@@ -92,7 +101,7 @@ def _assign_block(
 
 
 def assign_rows(
-    member: Member, rows: LabeledRows, source: np.ndarray, missing_count: Int[np.ndarray, " N"]
+    member: Member, rows: LabeledRows, source: np.ndarray, missing_count: Integer[np.ndarray, " N"]
 ) -> Assignment:
     """Assign ``rows`` of Gaussian features, mapped from the table ``source``, by probability."""
     class_count = len(member.class_weight)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.core.shrinkage import (
     Shrinkage,
@@ -71,7 +71,7 @@ def _choose_seeds(
 
 def _run_k_means(
     X: Float[np.ndarray, "n D"], weight: np.ndarray, count: int, rng: np.random.Generator
-) -> Int[np.ndarray, " n"]:
+) -> Integer[np.ndarray, " n"]:
     """Number the rows' clusters. scikit-learn's k-means costs milliseconds in each call."""
 
     def compute_proximity(centers: np.ndarray) -> Float[np.ndarray, "n M"]:
@@ -95,7 +95,7 @@ def _run_k_means(
 
 def cluster_classes(
     rows: LabeledRows, class_count: int, max_count: int, metric: Metric, rng: np.random.Generator
-) -> tuple[Assignment, Int[np.ndarray, " M"]]:
+) -> tuple[Assignment, Integer[np.ndarray, " M"]]:
     """Assign standardized, labelled rows to components; also return each component's class."""
     order, starts = sort_by_class(np.where(rows.weights > 0, rows.labels, class_count), class_count)
     order = order[: starts[-1]]

@@ -6,7 +6,7 @@ import dataclasses
 from functools import cached_property, reduce
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.core.features import FeatureMap
 from bayesgauss.core.marginal import Imputer
@@ -115,7 +115,7 @@ class ExpectationStep:
         self,
         member: Member,
         rows: LabeledRows,
-        indices: Int[np.ndarray, " n"],
+        indices: Integer[np.ndarray, " n"],
         gaussians: _Gaussians,
     ) -> ClassStatistics:
         """Return the expected statistics of ``rows.values[indices]``, by component."""

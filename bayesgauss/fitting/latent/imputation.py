@@ -6,7 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Integer
 
 from bayesgauss.core.maximum_likelihood import MIN_FLOOR
 from bayesgauss.core.statistics import ClassStatistics
@@ -52,7 +52,7 @@ def compute_observed_moments(rows: LabeledRows, class_count: int) -> ObservedMom
 
 
 def describe_unobserved(
-    statistics: ClassStatistics, observed: ObservedMoments, classes: Int[np.ndarray, " M"]
+    statistics: ClassStatistics, observed: ObservedMoments, classes: Integer[np.ndarray, " M"]
 ) -> ClassStatistics:
     """Give a class the overall marginal of each feature that it never observed.
 

@@ -20,7 +20,7 @@ _MAX_ROW_COUNT = 512
 
 
 def _search_transforms(
-    X: Float[np.ndarray, "N D"], weight: Float[np.ndarray, "N D"], labels: np.ndarray
+    X: Float[np.ndarray, "N D"], weight: Float[np.ndarray, "N 1"], labels: np.ndarray
 ) -> tuple[Float[np.ndarray, " D"], Float[np.ndarray, " D"]]:
     """Return each feature's best center and scale, or zeros for the identity."""
     median = compute_medians(X)

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array, get_backend, is_jax_array
 from bayesgauss.backend.compilation import device_reduction
@@ -58,7 +58,7 @@ def merge_any_statistics(a: ClassStatistics, b: ClassStatistics) -> ClassStatist
 
 
 def reindex_classes(
-    per_class: np.ndarray, indices: Int[np.ndarray, " k"], class_count: int
+    per_class: np.ndarray, indices: Integer[np.ndarray, " k"], class_count: int
 ) -> np.ndarray:
     """Move each class to its index among ``class_count``; the others get zeros."""
     reindexed = np.zeros((class_count, *per_class.shape[1:]))
@@ -115,7 +115,7 @@ def accumulate_statistics(
     rows: LabeledRows,
     class_count: int,
     covariance_type: str,
-    indices: Int[np.ndarray, " n"] | None = None,
+    indices: Integer[np.ndarray, " n"] | None = None,
     imputer: Imputer | None = None,
     allow_low_rank: bool = False,
 ) -> ClassStatistics:
@@ -165,7 +165,7 @@ def accumulate_statistics(
 
 
 def _choose_block_rows(
-    X: Array, class_sizes: Int[np.ndarray, " K"], imputer: Imputer | None
+    X: Array, class_sizes: Integer[np.ndarray, " K"], imputer: Imputer | None
 ) -> int:
     """Return the size of padded blocks, or 0 to go class by class."""
     class_count = len(class_sizes)
@@ -193,8 +193,8 @@ def _choose_block_rows(
 class _SortedRows(NamedTuple):
     """Rows of ``X`` by class: class k has ``order[starts[k]:starts[k + 1]]``."""
 
-    order: Int[Array, " N"]
-    starts: Int[Array, " K+1"]
+    order: Integer[Array, " N"]
+    starts: Integer[Array, " bounds"]
     weight: Float[Array, " N"] | None  # in the same order
     count: Float[Array, " K"]  # type: ignore[assignment]  # hides tuple.count
 
@@ -240,7 +240,7 @@ def _center_moments(
 def _sum_residuals(
     values: Float[Array, "B n D"],
     weight: Float[Array, "B n"] | None,
-    block_class: Int[Array, " B"],
+    block_class: Integer[Array, " B"],
     origin: Float[Array, "K D"],
     structure: Structure,
     imputer: Imputer | None,
@@ -337,8 +337,8 @@ def _gather_blocks(
 def _summarize_blocks(
     X: Float[Array, "N D"],
     rows: _SortedRows,
-    block_class: Int[Array, " B"],
-    block_starts: Int[Array, " B"],
+    block_class: Integer[Array, " B"],
+    block_starts: Integer[Array, " B"],
     imputer: Imputer | None,
     covariance_type: str,
     block_rows: int,

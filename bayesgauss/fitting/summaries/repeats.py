@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Bool, Float, Integer, UInt64
 
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.backend.compilation import device_reduction
@@ -47,8 +47,8 @@ def hash_rows(rows: LabeledRows) -> UInt64[np.ndarray, " N"]:
 
 
 class Duplicates(NamedTuple):
-    first: Int[np.ndarray, " n"]  # a row with each distinct key, in the order of the keys
-    inverse: Int[np.ndarray, " N"]  # each row's index into ``first``
+    first: Integer[np.ndarray, " n"]  # a row with each distinct key, in the order of the keys
+    inverse: Integer[np.ndarray, " N"]  # each row's index into ``first``
     weight: Float[np.ndarray, " n"]  # the total of each
 
 
@@ -61,7 +61,7 @@ def find_duplicates(keys: UInt64[np.ndarray, " N"], weight: np.ndarray | None) -
     return Duplicates(order[is_first], inverse, np.bincount(inverse, weight).astype(float))
 
 
-def _count_matches(codes: np.ndarray) -> Int[np.ndarray, " N"]:
+def _count_matches(codes: np.ndarray) -> Integer[np.ndarray, " N"]:
     """Return how many other rows have each row's code."""
     _, inverse, counts = np.unique(codes, return_inverse=True, return_counts=True)
     return counts[inverse] - 1
@@ -112,7 +112,7 @@ def _find_observation_weight(rows: LabeledRows) -> Float[np.ndarray, " N"]:
 class DistinctRows(NamedTuple):
     rows: LabeledRows  # each with the total weight of its repeats
     removed: Float[np.ndarray, " n"]  # the weight to hold out: all of it, or one of chance repeats
-    inverse: Int[np.ndarray, " N"]  # each given row's index among them
+    inverse: Integer[np.ndarray, " N"]  # each given row's index among them
 
 
 def merge_repeats(rows: LabeledRows, schema: Schema) -> DistinctRows:

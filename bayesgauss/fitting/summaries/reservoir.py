@@ -7,19 +7,19 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Bool, Float, Integer, UInt64
 
 from bayesgauss.data.rows import LabeledRows, select_rows, split_rows
 from bayesgauss.execution.reduction import sort_by_class
 from bayesgauss.fitting.summaries.repeats import find_duplicates, hash_rows
 
 
-def _get_class_quota(sizes: Int[np.ndarray, " K"], limit: int) -> int:
+def _get_class_quota(sizes: Integer[np.ndarray, " K"], limit: int) -> int:
     """Return the rows that a sample of ``limit`` keeps of each class, however rare it is."""
     return max(1, limit // (2 * max(1, int(np.count_nonzero(sizes)))))
 
 
-def _select_lowest(labels: Int[np.ndarray, " N"], limit: int) -> Bool[np.ndarray, " N"]:
+def _select_lowest(labels: Integer[np.ndarray, " N"], limit: int) -> Bool[np.ndarray, " N"]:
     """Of rows in order of priority, keep the first ``limit``, and half as many for rare classes."""
     classes = sort_by_class(labels, int(labels.max(initial=0)) + 1)
     quota = _get_class_quota(classes.sizes, limit)
@@ -70,7 +70,7 @@ def _compact_part(rows: LabeledRows, priority: np.ndarray, limit: int) -> _Part:
     return _Part(select_rows(rows, first)._replace(weight=weight), priority[first])
 
 
-def _draw_indices(labels: Int[np.ndarray, " N"], limit: int) -> tuple[np.ndarray, np.ndarray]:
+def _draw_indices(labels: Integer[np.ndarray, " N"], limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Draw about ``limit`` rows, with more of rare classes; also return each one's probability."""
     row_count = len(labels)
     stride = 1 + len(labels) // 2**16

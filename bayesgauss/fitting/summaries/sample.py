@@ -6,7 +6,7 @@ import dataclasses
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Float, Integer, Real, UInt64
 
 from bayesgauss.core.structure import replace_zeros
 from bayesgauss.data.labels import FOLD_COUNT, assign_folds
@@ -44,12 +44,12 @@ class TrainingSample:
         return bool(self.rows.weights.sum() >= self.class_weight.sum() * (1 - 1e-6))
 
     @cached_property
-    def class_sizes(self) -> Int[np.ndarray, " K"]:
+    def class_sizes(self) -> Integer[np.ndarray, " K"]:
         """The number of distinct rows of each class."""
         return np.bincount(self.rows.labels, minlength=len(self.class_weight) + 1)[:-1]
 
     @cached_property
-    def folds(self) -> Int[np.ndarray, " N"]:
+    def folds(self) -> Integer[np.ndarray, " N"]:
         rows = self.rows
         units = np.arange(len(rows.labels)) if rows.groups is None else rows.groups
         return assign_folds(units, rows.labels)
@@ -75,7 +75,7 @@ class TrainingSample:
 
     def select_scored_rows(
         self, limit: int, is_eligible: np.ndarray | bool = True
-    ) -> tuple[Int[np.ndarray, " n"], Float[np.ndarray, " n"]]:
+    ) -> tuple[Integer[np.ndarray, " n"], Float[np.ndarray, " n"]]:
         """Return at most ``limit`` evenly spaced labelled rows, and the weight of each one's score.
 
         The weights sum to about the number of independent rows. Each class has its proportion of
@@ -129,7 +129,7 @@ def _compute_sort_key(rows: LabeledRows) -> UInt64[np.ndarray, " N"]:
 @np.errstate(all="ignore")
 def create_sample(
     rows: LabeledRows, class_weight: Float[np.ndarray, " K"], schema: Schema
-) -> tuple[TrainingSample, Int[np.ndarray, " N"]]:
+) -> tuple[TrainingSample, Integer[np.ndarray, " N"]]:
     """Merge equal rows. Also return each given row's index in the sample."""
     rows, removed, inverse = merge_repeats(rows, schema)
     order = np.argsort(_compute_sort_key(rows))
@@ -137,7 +137,7 @@ def create_sample(
     return sample, np.argsort(order)[inverse]
 
 
-def compute_design_effect(values: Float[np.ndarray, "N D"], rows: LabeledRows) -> float:
+def compute_design_effect(values: Real[np.ndarray, "N D"], rows: LabeledRows) -> float:
     """Return how many times groups raise the variance of a class mean, on average over columns."""
     if rows.groups is None or not len(values):
         return 1.0

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.core.statistics import ClassStatistics
 from bayesgauss.data.labels import Labels, merge_classes
@@ -33,7 +33,7 @@ from bayesgauss.model.member import get_fields
 _STREAM_SAMPLE_SIZE = 6144
 
 
-def _map_levels(old: Schema, new: Schema) -> dict[int, Int[np.ndarray, " L"]]:
+def _map_levels(old: Schema, new: Schema) -> dict[int, Integer[np.ndarray, " L"]]:
     """Return the new code of each old level, for each categorical column in order."""
     codes = {}
     for column in sorted(new.levels):
@@ -50,7 +50,7 @@ def _recode_columns(X: Float[np.ndarray, "N D"], codes: dict[int, np.ndarray]) -
 
 
 def _reindex_statistics(
-    statistics: ClassStatistics, indices: Int[np.ndarray, " k"], class_count: int
+    statistics: ClassStatistics, indices: Integer[np.ndarray, " k"], class_count: int
 ) -> ClassStatistics:
     names = ["count", "mean"] if statistics.structure.shared else ["count", "mean", "scatter"]
     if statistics.factor is None:
@@ -74,7 +74,7 @@ class Summary:
     row_count: int | None = None  # of rows with positive weight, if it is known
     reservoir: Reservoir | None = None
     # After a fit with groups, each row's group, in the order of the rows' hashes without them.
-    groups: Int[np.ndarray, " N"] | None = None
+    groups: Integer[np.ndarray, " N"] | None = None
     design_effect: float = 1.0  # how many rows of a group are worth one independent row
 
     def __getstate__(self) -> dict[str, Any]:
@@ -161,7 +161,7 @@ def get_sample_size(settings: Settings, schema: Schema, is_batch: bool) -> int:
     return max(_STREAM_SAMPLE_SIZE, 0 if is_batch else min(2**15, 2**22 // schema.feature_count))
 
 
-def order_by_hash(rows: LabeledRows) -> Int[np.ndarray, " n"]:
+def order_by_hash(rows: LabeledRows) -> Integer[np.ndarray, " n"]:
     """Order the rows of positive weight by their values and labels alone."""
     order = np.argsort(hash_rows(rows._replace(groups=None)), kind="stable")
     return order[rows.weights[order] > 0]

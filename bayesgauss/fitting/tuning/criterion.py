@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from scipy.interpolate import CubicSpline
 
 from bayesgauss.backend import Array, Scalar, get_backend
@@ -48,7 +48,7 @@ def _get_interpolation(count: int) -> Float[np.ndarray, "F L"]:
 def score_held_out_rows(
     downdate: Downdate,
     X: Float[Array, "N D"],
-    labels: Int[Array, " N"],
+    labels: Integer[Array, " N"],
     removal: Removal | None,
     offset: Float[Array, "N K"],
 ) -> Float[Array, "N 4 L"]:

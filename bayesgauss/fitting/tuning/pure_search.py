@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 
 from bayesgauss.backend import Array, register_pytrees
 from bayesgauss.backend.compilation import allow_rank_promotion
@@ -40,7 +40,7 @@ def _compute_removed_weight(X: Array, labels: Array, weight: Array) -> np.ndarra
 def automatic_prior(
     statistics: ClassStatistics,
     X: Float[ArrayLike, "N D"],
-    y: Int[ArrayLike, " N"],
+    y: Integer[ArrayLike, " N"],
     sample_weight: Float[ArrayLike, " N"] | None = None,
 ) -> NIW:
     """Choose a prior by empirical Bayes, under ``jit`` and ``vmap``.
