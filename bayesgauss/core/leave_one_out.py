@@ -63,7 +63,7 @@ class Downdate:
     """
 
     posterior: Posterior  # only for counts and means; it holds no scale
-    df: Float[Array, "C #L"]
+    df: Float[Array, " C #L"]
     log_det: Float[Array, "C L"]
     center: Float[Array, " D"]
     whitener: Float[Array, "D D"] | None

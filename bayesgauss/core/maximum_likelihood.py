@@ -46,7 +46,7 @@ def find_singular(
     return ~(inverse_trace * xp.maximum(tolerance, _get_rounding_error(matrices)) < 1)
 
 
-def add_jitter(matrices: Matrices, is_singular: Bool[Array, "C #D"]) -> Matrices:
+def add_jitter(matrices: Matrices, is_singular: Bool[Array, " C #D"]) -> Matrices:
     """Raise the diagonals of singular matrices by more than their rounding error."""
     jitter = 4 * _get_rounding_error(matrices) * get_diagonal(matrices)
     return add_diagonal(matrices, jitter * is_singular)

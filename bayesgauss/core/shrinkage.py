@@ -111,7 +111,7 @@ def compute_prior_covariance(
     )
 
 
-def compute_prior_df(posterior: Posterior, strength: Scalar) -> Scalar:
+def compute_prior_df(posterior: Posterior, strength: Array | float) -> Array | float:
     structure = posterior.structure
     block_size = structure.get_block_size(len(posterior.active))
     return block_size + 1 + strength * structure.get_df_per_row(posterior.active_count)
