@@ -163,6 +163,7 @@ def _fit_summary(
         member = set_unit_weight(member, summary)
     if step is not None:
         member = _converge(member, step)
+        member = member.copy_with(observed_information=step.estimate_information(member))
     if member.statistics is not summary.statistics:
         changes: dict = {"statistics": member.statistics, "level_count": member.level_count}
         summary = dataclasses.replace(summary, **changes)

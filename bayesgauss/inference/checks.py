@@ -10,7 +10,7 @@ from bayesgauss.core.features import sample_levels
 from bayesgauss.core.sampling import sample_rows
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.inference.draws import Parameters, convert_draws_to_discriminant
-from bayesgauss.inference.scoring import DrawScorer, Scores
+from bayesgauss.inference.scoring import PosteriorScorer, Scores
 from bayesgauss.inference.sites import Sites, compute_in_blocks
 from bayesgauss.model.prediction import create_noise_source
 
@@ -26,8 +26,10 @@ def compute_pointwise_log_likelihood(
         return scores[0] if len(scores) == 1 else logsumexp(scores, 0)
 
     for k in np.unique(rows.labels).tolist():
-        scorer = DrawScorer(parameters.select_class(k) if k < class_count else parameters)
-        scorer.fill_scores(output, rows.values, sum_classes, np.flatnonzero(rows.labels == k))
+        scorer = PosteriorScorer(parameters.select_class(k) if k < class_count else parameters)
+        scorer.fill_scores(
+            output, rows.values, sum_classes, row_indices=np.flatnonzero(rows.labels == k)
+        )
     if rows.weight is not None:
         output *= rows.weight[:, None]
     return output.T

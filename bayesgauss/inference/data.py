@@ -21,6 +21,7 @@ from bayesgauss.backend import (
     static,
 )
 from bayesgauss.core.conjugate import NIW, Posterior
+from bayesgauss.core.discriminant import Discriminant, get_members
 from bayesgauss.core.features import FeatureMap, find_levels, map_features
 from bayesgauss.core.shrinkage import Shrinkage, compute_prior_target
 from bayesgauss.core.statistics import ClassStatistics, compute_pooled_moments
@@ -65,6 +66,7 @@ class Source:
     features: FeatureMap | None
     rows: LabeledRows | None  # those of positive weight
     row_index: Shaped[np.ndarray, " N"] | None
+    discriminant: Discriminant
 
 
 @pytree
@@ -338,8 +340,8 @@ def _get_bayesian_model(result: FitResult) -> Member:
     """Return the model in dense form. Raise ``ValueError`` if it has no posterior to draw from."""
     if result.model.is_stack:
         raise ValueError(
-            "An AutoGaussianClassifier stacks several models, so it has no posterior. Pass its "
-            "best_estimator_."
+            "An AutoGaussianClassifier stacks several models, so it has no posterior. Pass it "
+            "to bayesgauss.uncertainty for intervals, or pass its best_estimator_."
         )
     if result.best_member.prior is None:
         raise ValueError("A GaussianClassifier has no posterior. Fit a BayesianGaussianClassifier.")
@@ -404,7 +406,8 @@ def create_model_data(
     model: str,
 ) -> ModelData:
     """Implement ``model_data``, without importing JAX."""
-    fitted = fit = _get_bayesian_model(result)
+    fraction = 1 / result.summary.design_effect  # what a row of a group is worth
+    fitted = fit = _get_bayesian_model(result).scale_weight(fraction)
     if model not in MODEL_NAMES:
         raise ValueError(f"model is {model!r}. Choose one of {list(MODEL_NAMES)}.")
     if model != "conjugate" and not fitted.has_proper_prior:
@@ -424,7 +427,9 @@ def create_model_data(
             rows = select_rows(rows, indices)
             row_index = row_index[indices]
         if model == "student_t" and not fitted.latent & {"component", "tail"}:
-            fit = fit_robust_model(fitted, fitted.map_to_features(rows))
+            fit = fit_robust_model(
+                fitted, fitted.map_to_features(rows._replace(weight=fraction * rows.weights))
+            )
 
     units = _compute_units(fit)
     classes = fitted.component_class
@@ -443,11 +448,12 @@ def create_model_data(
         fitted.features,
         rows,
         row_index,
+        get_members(result.model.discriminant)[0],
     )
     data = ModelData(
         prior=prior,
         approximation=approximation,
-        count=result.model.class_weight,
+        count=fraction * result.model.class_weight,
         level_count=fitted.level_count,
         expected_level_count=fitted.level_count,
         statistics=units.convert_statistics(fitted.statistics),
@@ -464,6 +470,6 @@ def create_model_data(
         source=source,
     )
     if rows is not None and subject:
-        data = _add_rows(data, source, rows)
+        data = _add_rows(data, source, rows._replace(weight=fraction * rows.weights))
     # JAX caches the float32 cast of an array, so it must receive copies of the estimator's arrays.
     return map_leaves(np.array, data)

@@ -28,11 +28,9 @@ def read_posterior_groups(posterior: object) -> tuple[xr.Dataset, xr.Dataset]:
     """Return the ``posterior`` and ``constant_data`` groups of an exported DataTree."""
     groups = posterior.children if isinstance(posterior, xr.DataTree) else {}
     if "posterior" not in groups or "in_use" not in groups.get("constant_data", ()):
-        owner = " on its best_estimator_" if hasattr(type(posterior), "best_estimator_") else ""
         raise ValueError(
             f"Cannot take posterior draws from this {type(posterior).__name__}. Pass the whole "
-            f"result of sample_posterior{owner}, or of bayesgauss.inference.to_arviz for a NumPyro "
-            "run."
+            "result of sample_posterior, or of bayesgauss.inference.to_arviz for a NumPyro run."
         )
     return groups["posterior"].to_dataset(), groups["constant_data"].to_dataset()
 

@@ -29,6 +29,7 @@ from bayesgauss.inference.export import (
     create_group,
     create_parameter_group,
 )
+from bayesgauss.inference.fitted import create_discriminant_group
 from bayesgauss.inference.memory import validate_memory
 from bayesgauss.inference.priors import (
     STANDARDIZED_SITES,
@@ -214,6 +215,9 @@ def create_tree(
     if log_prior := select_group(draws, "log_prior"):
         variables = {name: (SAMPLE_DIMS, value) for name, value in log_prior.items()}
         groups["log_prior"] = create_group(variables, data.source)
+    if data.model == "conjugate" and method != "numpyro":
+        group = create_discriminant_group(data.source.discriminant)
+        groups["discriminant"] = group.assign_coords(fitted_class=posterior["class"].values)
     if data.proper and method != "numpyro":
         drawn = sample_prior(data, posterior.sizes["draw"], prior_seed)
         groups["prior"] = create_parameter_group(split_chains(drawn, 1), data)

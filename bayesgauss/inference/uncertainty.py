@@ -1,10 +1,11 @@
-"""Credible intervals of class probabilities, and their aleatoric and epistemic uncertainty."""
+"""Intervals of class probabilities, and their aleatoric and epistemic uncertainty."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -12,44 +13,66 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy.special import entr
 
 from bayesgauss.backend.compilation import copy_to_host
-from bayesgauss.data.arguments import validate_probability
+from bayesgauss.data.arguments import create_seed, validate_integer, validate_probability
 from bayesgauss.data.rows import count_missing_values
 from bayesgauss.data.schema import Schema
 from bayesgauss.data.tables import read_table, read_training_table
+from bayesgauss.fitting.result import FitResult, get_fit_result
 from bayesgauss.inference.data import get_row_index
+from bayesgauss.inference.draw_summaries import PER_CLASS, PER_ROW, shift_draws, summarize_draws
 from bayesgauss.inference.draws import get_sample_dims, read_parameters
 from bayesgauss.inference.export import convert_labels, encode_level, read_posterior_groups
+from bayesgauss.inference.fitted import predict_proba, read_discriminant
 from bayesgauss.inference.memory import validate_memory
-from bayesgauss.inference.scoring import DrawScorer, flatten_scores
+from bayesgauss.inference.model_draws import ModelScorer
+from bayesgauss.inference.scoring import DrawScorer, PosteriorScorer, Scores, flatten_scores
+from bayesgauss.inference.sites import RandomState
+from bayesgauss.model.prediction import predict_rows
 
-_PER_CLASS = ("probability", "mean_probability", "lower", "upper", "best_probability")
-_PER_ROW = ("entropy", "aleatoric_entropy", "mutual_information")
-_MIN_LOG_ODDS = -746  # its exponential is zero, and its product with zero is not NaN
 _OWNER = "the posterior"
+_DRAW_COUNT = 1000
+_BOOTSTRAP_DRAW_COUNT = 200  # each is a refit
+
+
+class _Inputs(NamedTuple):
+    scorer: DrawScorer
+    values: Float[np.ndarray, "N columns"]
+    coords: dict[str, np.ndarray]  # of the classes, then of the draws' dimensions
+    proba: Float[np.ndarray, "N K"] | None = None  # the model's own, if that is known
+    is_calibrated: bool = False
+    interval: str = "credible"
 
 
 def uncertainty(
-    posterior: xr.DataTree,
+    model: Any,
     X: ArrayLike,
     level: float = 0.9,
     *,
+    draws: int | None = None,
+    random_state: RandomState = 0,
     per_draw: bool = False,
     max_gb: float | None = None,
 ) -> xr.Dataset:
-    """Return class probabilities with credible intervals, and the sources of their uncertainty.
+    """Return class probabilities with intervals, and the sources of their uncertainty.
+
+    The intervals are credible intervals for a Bayesian classifier, and bootstrap confidence
+    intervals for a ``GaussianClassifier``. Neither needs the training rows or MCMC.
 
     Parameters
     ----------
-    posterior : xarray.DataTree
-        From ``sample_posterior`` or ``bayesgauss.inference.to_arviz``, or read back from netCDF.
+    model : fitted bayesgauss classifier, or xarray.DataTree
+        A tree is from ``sample_posterior`` or ``bayesgauss.inference.to_arviz``, or read back from
+        netCDF.
     X : array-like of shape (N, D)
-        Rows with the fitted columns. Missing values (NaN) and unseen levels are marginalised
-        exactly.
+        Rows with the fitted columns. Missing values (NaN) and unknown levels are marginalised.
     level : float
         The probability inside each equal-tailed interval.
+    draws : int, optional
+        For a classifier, the number of draws: by default 1,000, or 200 bootstrap refits.
+    random_state : int, Generator, RandomState or None
+        Seeds a classifier's draws. With an integer, a row's result does not depend on the others.
     per_draw : bool
         Also return every draw's probabilities. Otherwise memory does not grow with draws × rows.
     max_gb : float, optional
@@ -60,47 +83,56 @@ def uncertainty(
     xarray.Dataset
         Over (row, class):
 
-        - ``probability``: the posterior predictive, which averages p(x, k | θ) over the draws and
-          then normalises. It converges to the uncalibrated ``predict_proba``.
-        - ``mean_probability``, ``lower``, ``upper``: the mean and interval of p(k | x, θ).
+        - ``probability``: ``predict_proba``. For the draws of another model than the classifier's
+          own, p(x, k | θ) averaged over them and then normalised.
+        - ``mean_probability``, ``lower``, ``upper``: the mean and interval of p(k | x, θ). The
+          interval is extended to include ``probability``.
         - ``best_probability``: the fraction of draws in which the class is the most probable.
 
         Over row, in nats: ``entropy`` of ``mean_probability``, which is the sum of
         ``aleatoric_entropy`` (the classes overlap) and ``mutual_information`` (epistemic
-        uncertainty). If ``per_draw``, ``draw_probability`` over (chain, draw, row, class).
+        uncertainty). If ``per_draw``, ``draw_probability`` over (chain, draw, row, class). The
+        attribute ``interval`` is "credible" or "bootstrap confidence".
 
     Examples
     --------
     >>> import bayesgauss as bg
     >>> from sklearn.datasets import load_iris
     >>> X, y = load_iris(return_X_y=True)
-    >>> posterior = bg.BayesianGaussianClassifier().fit(X, y).sample_posterior(random_state=0)
-    >>> bg.uncertainty(posterior, X[:5], level=0.9)["lower"].shape
-    (5, 3)
+    >>> result = bg.uncertainty(bg.AutoGaussianClassifier().fit(X, y), X[:5], level=0.9)
+    >>> result["lower"].shape, result.interval
+    ((5, 3), 'credible')
     """
     validate_probability("level", level)
-    draws, scorer, values = _prepare_inputs(posterior, X)
-    class_count = scorer.class_count
-    tails = np.array([1 - level, 1 + level]) / 2
+    if not isinstance(model, xr.DataTree):
+        inputs = _read_classifier(get_fit_result(model), X, draws, create_seed(random_state))
+    elif draws is None:
+        inputs = _attach_predictions(_read_posterior(model, X), model)
+    else:
+        raise ValueError("draws is for a classifier. To use fewer of a posterior's, call its isel.")
+    scorer = inputs.scorer
 
-    def pack_summary(scores: Float[np.ndarray, "K N S"]) -> Float[np.ndarray, "N width"]:
-        summary = _summarize_draws(scores, tails)
-        columns = [np.atleast_2d(summary[name]).T for name in _PER_CLASS + _PER_ROW]
+    def pack_summary(scores: Scores, proba: np.ndarray | None) -> Float[np.ndarray, "N width"]:
+        proba = None if proba is None else proba.T
+        if inputs.is_calibrated and proba is not None:
+            scores = shift_draws(scores, proba)
+        summary = summarize_draws(scores, proba, level)
+        columns = [np.atleast_2d(summary[name]).T for name in PER_CLASS + PER_ROW]
         if per_draw:
             columns.append(flatten_scores(summary["draw_probability"]))
         return np.concatenate(columns, axis=1)
 
-    widths = [class_count] * len(_PER_CLASS) + [1] * len(_PER_ROW)
-    width = sum(widths) + bool(per_draw) * class_count * scorer.draw_count
-    out = _allocate_output(len(values), width, max_gb)
-    scorer.fill_scores(out, values, pack_summary)
+    widths = [scorer.class_count] * len(PER_CLASS) + [1] * len(PER_ROW)
+    width = sum(widths) + (scorer.class_count * scorer.draw_count if per_draw else 0)
+    out = _allocate_output(len(inputs.values), width, max_gb)
+    scorer.fill_scores(out, inputs.values, pack_summary, inputs.proba)
     *parts, draw_probability = np.split(out, np.cumsum(widths), axis=1)
-    result = xr.Dataset(coords={"row": get_row_index(X, len(out)), "class": draws["class"].values})
-    for name, part in zip(_PER_CLASS + _PER_ROW, parts, strict=True):
-        result[name] = (("row", "class"), part) if name in _PER_CLASS else ("row", part[:, 0])
+    result = xr.Dataset(coords={"row": get_row_index(X, len(out)), "class": inputs.coords["class"]})
+    for name, part in zip(PER_CLASS + PER_ROW, parts, strict=True):
+        result[name] = (("row", "class"), part) if name in PER_CLASS else ("row", part[:, 0])
     if per_draw:
-        result["draw_probability"] = _label_draws(draw_probability, draws)
-    return result.assign_attrs(level=float(level))
+        result["draw_probability"] = _label_draws(draw_probability, inputs.coords)
+    return result.assign_attrs(level=float(level), interval=inputs.interval)
 
 
 def joint_log_proba(
@@ -110,7 +142,8 @@ def joint_log_proba(
 
     Parameters
     ----------
-    posterior, X, max_gb
+    posterior : xarray.DataTree
+    X, max_gb
         As in ``uncertainty``.
 
     Returns
@@ -127,25 +160,59 @@ def joint_log_proba(
     >>> bg.inference.joint_log_proba(posterior, X[:5]).shape
     (4, 1000, 5, 3)
     """
-    draws, scorer, values = _prepare_inputs(posterior, X)
+    scorer, values, coords, *_ = _read_posterior(posterior, X)
     out = _allocate_output(len(values), scorer.class_count * scorer.draw_count, max_gb)
     scorer.fill_scores(out, values, flatten_scores)
     return (
-        _label_draws(out, draws)
+        _label_draws(out, coords)
         .assign_coords(row=get_row_index(X, len(out)))
         .rename("joint_log_proba")
     )
 
 
-def _prepare_inputs(
-    posterior: xr.DataTree, X: ArrayLike
-) -> tuple[xr.Dataset, DrawScorer, Float[np.ndarray, "N columns"]]:
+def _read_classifier(result: FitResult, X: ArrayLike, draw_count: int | None, seed: int) -> _Inputs:
+    is_bootstrap = result.best_member.prior is None
+    if draw_count is None:
+        draw_count = _BOOTSTRAP_DRAW_COUNT if is_bootstrap else _DRAW_COUNT
+    draw_count = validate_integer("draws", draw_count, 2)
+    table = result.read_table(X)
+    table = table._replace(values=copy_to_host(table.values))
+    proba = predict_rows(result.model, table, "proba").astype(np.float64)
+    coords = {
+        "class": convert_labels(result.classes),
+        "chain": np.arange(1),
+        "draw": np.arange(draw_count),
+    }
+    return _Inputs(
+        ModelScorer(result, draw_count, seed),
+        table.values,
+        coords,
+        proba,
+        result.model.is_calibrated,
+        "bootstrap confidence" if is_bootstrap else "credible",
+    )
+
+
+def _read_posterior(posterior: xr.DataTree, X: ArrayLike) -> _Inputs:
     draws, constants = read_posterior_groups(posterior)
     parameters = read_parameters(draws, constants)
     table = read_table(X, _read_schema(constants, X), _OWNER)
     table = table._replace(values=copy_to_host(table.values))
     count_missing_values(table)  # raises for an infinite value
-    return draws, DrawScorer(parameters), table.values
+    coords = {dim: draws[dim].values for dim in ("class", *get_sample_dims(draws))}
+    return _Inputs(PosteriorScorer(parameters), table.values, coords)
+
+
+def _attach_predictions(inputs: _Inputs, posterior: xr.DataTree) -> _Inputs:
+    """Add ``predict_proba``, if the draws are of a classifier's own model, with all classes."""
+    if "discriminant" not in posterior.children:
+        return inputs
+    group = posterior["discriminant"].to_dataset()
+    if not np.array_equal(group["fitted_class"].values, inputs.coords["class"]):
+        return inputs
+    discriminant = read_discriminant(group.drop_vars("fitted_class"))
+    proba = predict_proba(discriminant, inputs.values)
+    return inputs._replace(proba=proba, is_calibrated=bool(discriminant.temperature != 1))
 
 
 def _read_schema(constants: xr.Dataset, X: ArrayLike) -> Schema:
@@ -185,50 +252,7 @@ def _allocate_output(
     return np.empty((row_count, width))
 
 
-def _summarize_draws(
-    scores: Float[np.ndarray, "K N S"], tails: Float[np.ndarray, " 2"]
-) -> dict[str, np.ndarray]:
-    """Return the variables of ``uncertainty`` from log joint densities, which are overwritten."""
-    largest = scores.max(0)
-    draw_count = scores.shape[2]
-    scores -= largest
-    odds = np.exp(np.maximum(scores, _MIN_LOG_ODDS, out=scores))
-    joint = np.vecdot(odds, np.exp(largest - largest.max(1, keepdims=True)))
-    total = odds.sum(0)
-    is_best = scores == 0
-    probability = np.divide(odds, total, out=odds)
-    mean = probability.mean(2)
-    entropy = entr(mean).sum(0)
-    aleatoric = np.log(total).mean(1) - np.vecdot(probability, scores).sum(0) / draw_count
-    lower, upper = _compute_quantiles(probability, tails)
-    return {
-        "draw_probability": probability,
-        "probability": joint / joint.sum(0),
-        "mean_probability": mean,
-        "lower": lower,
-        "upper": upper,
-        "best_probability": np.vecdot(is_best, 1 / is_best.sum(0, np.int32)) / draw_count,
-        "entropy": entropy,
-        "aleatoric_entropy": aleatoric,
-        "mutual_information": np.maximum(entropy - aleatoric, 0),
-    }
-
-
-def _compute_quantiles(
-    values: Float[np.ndarray, "K N S"], levels: Float[np.ndarray, " Q"]
-) -> Float[np.ndarray, "Q K N"]:
-    """Interpolate as np.quantile does along the last axis; a full sort is several times faster."""
-    ordered = np.sort(values)
-    index = levels * (values.shape[-1] - 1)
-    below = ordered[..., np.floor(index).astype(int)]
-    above = ordered[..., np.ceil(index).astype(int)]
-    return np.moveaxis(below + (above - below) * (index % 1), -1, 0)
-
-
-def _label_draws(flat: Float[np.ndarray, "N width"], draws: xr.Dataset) -> xr.DataArray:
+def _label_draws(flat: Float[np.ndarray, "N width"], coords: dict[str, np.ndarray]) -> xr.DataArray:
     """Return ``flat`` over (chain, draw, row, class)."""
-    leading_dims = get_sample_dims(draws)
-    dims = ["row", "class", *leading_dims]
-    values = flat.reshape(len(flat), *(draws.sizes[dim] for dim in dims[1:]))
-    coords = {dim: draws[dim].values for dim in dims[1:]}
-    return xr.DataArray(values, coords, dims).transpose(*leading_dims, "row", "class")
+    values = flat.reshape(len(flat), *map(len, coords.values()))
+    return xr.DataArray(values, coords, ["row", *coords]).transpose(..., "row", "class")

@@ -59,7 +59,7 @@ RECORDS = {
     "Member": _define_record(
         Member,
         "statistics method prior temperature latent unit_weight component_class tail_df features "
-        "level_count recipe has_min_floor adapts_temperature floor_statistics",
+        "level_count recipe observed_information has_min_floor adapts_temperature floor_statistics",
         derived_prior="saved_prior",
     ),
     "Recipe": _define_record(

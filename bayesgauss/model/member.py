@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
-from bayesgauss.backend import Array
+from bayesgauss.backend import Array, map_leaves
 from bayesgauss.core.conjugate import (
     NIW,
     EstimationMethod,
@@ -86,6 +86,7 @@ class Member:
     features: FeatureMap | None = None
     level_count: Float[np.ndarray, "K L"] | None = None  # None without a categorical factor
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    observed_information: float = 1.0  # as a fraction of that of complete, labelled rows
     has_min_floor: Bool[np.ndarray, " C"] | bool = False  # see ``HeldOut.get_fold_member``
     # These keep the predictions of a saved model as they were in the release that saved it.
     adapts_temperature: bool = True
@@ -102,6 +103,32 @@ class Member:
         if changes.keys() <= {"temperature", "features", "level_count"}:
             vars(copy).update({k: v for k, v in vars(self).items() if k in _ESTIMATES})
         return copy
+
+    def scale_weight(self, factor: float) -> Member:
+        """Return the member of rows that carry ``factor`` times the information.
+
+        An automatic prior was estimated from those rows, so it weakens with them.
+        """
+        if factor == 1:
+            return self
+        statistics = dataclasses.replace(
+            self.statistics,
+            count=factor * self.statistics.count,
+            scatter=factor * self.statistics.scatter,
+            factor=map_leaves(lambda rows: factor**0.5 * rows, self.statistics.factor),
+        )
+        prior = self.prior
+        if isinstance(prior, Shrinkage):
+            prior = prior._replace(
+                strength=factor * prior.strength, unit_weight=factor * prior.unit_weight
+            )
+        level_count = None if self.level_count is None else factor * self.level_count
+        return self.copy_with(
+            statistics=statistics,
+            prior=prior,
+            level_count=level_count,
+            unit_weight=factor * self.unit_weight,
+        )
 
     def to_dense(self) -> Member:
         """Return the same model without the low-rank form."""

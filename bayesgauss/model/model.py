@@ -53,6 +53,11 @@ class Model:
     def is_stack(self) -> bool:
         return self.candidates is not None
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether its probabilities are other than those of one generative model."""
+        return self.is_stack or self.members[0].temperature != 1
+
     @np.errstate(all="ignore")
     def compute_class_log_prior(self, class_prior: np.ndarray | None) -> Float[np.ndarray, " K"]:
         return compute_log_prior(self.class_weight, self.members[0].method, class_prior)

@@ -56,6 +56,16 @@ class ExpectationStep:
     def observed(self) -> ObservedMoments:
         return compute_observed_moments(self.rows, self.class_count)
 
+    def estimate_information(self, member: Member) -> float:
+        """Return about what fraction of the complete, labelled rows' information was observed.
+
+        A covariance needs two values of a row, and an unlabelled row counts for nothing.
+        """
+        fraction = 1 - self.missing_count / max(1, member.statistics.active.sum())
+        is_labeled = self.rows.labels < self.class_count
+        information = np.square(np.maximum(fraction, 0)) * is_labeled
+        return float(np.average(information, weights=self.rows.weights)) or 1.0
+
     def start(self, member: Member, assignment: Assignment) -> Member:
         """Return ``member`` with statistics that depend on these rows alone.
 
