@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from numpyro.infer.util import log_density
-from scipy import stats
+from scipy import special, stats
 from sklearn.datasets import load_iris
 
 import bayesgauss as bg
@@ -88,3 +88,9 @@ def compute_closed_form(X, y, prior, covariance_type):
     }[covariance_type]
     center = prior.mean[0] + n / kappa * mean_difference[:, 0]
     return stats.invgamma(df / 2, scale=scale / 2), stats.t(df, center, np.sqrt(scale / df / kappa))
+
+
+def estimate_predictive(posterior, X):
+    """Return the class probabilities that the draws' mean joint density gives."""
+    scores = stack_chains(bg.inference.joint_log_proba(posterior, X))
+    return special.softmax(special.logsumexp(scores, 0), 1)

@@ -12,6 +12,7 @@ from inference_cases import (
     assert_follows,
     compute_closed_form,
     create_prior,
+    estimate_predictive,
     load_iris_subset,
     record_compilations,
     stack_chains,
@@ -135,7 +136,7 @@ def test_fixed_entries_are_not_exported_and_an_empty_class_keeps_its_prior():
     assert_follows(
         get_first_variance(result.posterior["covariance"])[:, 2], stats.invgamma(3.5, scale=0.5)
     )
-    actual = bg.uncertainty(result, X + np.array([0, 1e6, 0]))["probability"]
+    actual = estimate_predictive(result, X + np.array([0, 1e6, 0]))
     np.testing.assert_allclose(actual, classifier.predict_proba(X), atol=0.02)
 
 

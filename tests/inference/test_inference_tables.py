@@ -10,6 +10,7 @@ from inference_cases import (
     QUIET,
     assert_follows,
     create_prior,
+    estimate_predictive,
     evaluate_model,
     load_iris_subset,
     stack_chains,
@@ -70,7 +71,7 @@ def test_level_probabilities_follow_the_dirichlet_posterior(method):
     assert result.posterior["feature"].values.tolist() == ["length", "width"]
     assert_follows(stack_chains(levels), stats.beta(*compute_level_posterior(X, y)))
     assert_follows(stack_chains(result.prior["level_probability"]), stats.beta(1, [2, 2, 2, 1, 1]))
-    actual = bg.uncertainty(result, X)["probability"]
+    actual = estimate_predictive(result, X)
     np.testing.assert_allclose(actual, classifier.predict_proba(X), atol=0.025)
 
 
@@ -145,7 +146,7 @@ def test_a_table_without_numeric_columns_has_a_posterior(covariance_type, tmp_pa
     result = az.from_netcdf(tmp_path / "draws.nc")
     assert set(result.posterior.data_vars) == {"class_probability", "level_probability"}
     assert set(result.posterior_predictive.data_vars) == {"x_code"}
-    actual = bg.uncertainty(result, X)["probability"]
+    actual = estimate_predictive(result, X)
     np.testing.assert_allclose(actual, classifier.predict_proba(X), atol=0.02)
     with pytest.raises(ValueError, match="not the rows"):
         classifier.sample_posterior(X, np.random.default_rng(0).permutation(y))
