@@ -130,7 +130,9 @@ class ModelScorer(DrawScorer):
             class_weight = rng.gamma(count, size=class_weight.shape)
         parts = np.split(class_weight, _divide_draws(model, draw_count))
         self.scorers = [
-            _MemberScorer(member.scale_weight(fraction), part, rng.integers(2**31), select_columns)
+            _MemberScorer(
+                member.scale_weight(fraction), part, int(rng.integers(2**31)), select_columns
+            )
             for member, part in zip(model.members, parts, strict=True)
             if len(part)
         ]

@@ -131,7 +131,7 @@ class PosteriorScorer(DrawScorer):
     def compute_log_joint(self, X: Float[np.ndarray, "N columns"]) -> Scores:
         layout = self.layout
         numeric = X[:, layout.in_use]
-        log_jacobian = 0
+        log_jacobian: np.ndarray | float = 0.0
         if layout.transform is not None:
             numeric, log_jacobian = map_features(layout.transform, numeric)
         if self.scorer is None:
