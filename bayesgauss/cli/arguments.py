@@ -77,11 +77,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     predict = add_command("predict", summary, "default: standard output")
     add_level = partial(predict.add_argument, type=_parse_level, metavar="LEVEL")
     add_level("--set", help="add conformal prediction sets with this coverage, such as 0.9")
-    add_level("--interval", help="add credible intervals of the probabilities at this level")
-    predict.add_argument(
-        "--train", type=Path, metavar="FILE", help="the training file, if --interval asks for it"
+    add_level(
+        "--interval",
+        help="add intervals of the probabilities at this level: credible intervals, or bootstrap "
+        "confidence intervals for maximum likelihood",
     )
-    predict.add_argument("--train-sheet", metavar="NAME", help="of --train (default: --sheet)")
 
     arguments = parser.parse_args(argv)
     _validate_combination(commands.choices[arguments.command], arguments)
@@ -89,19 +89,16 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _validate_combination(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    for name in ("test", "train"):
-        if getattr(arguments, f"{name}_sheet", None) and not getattr(arguments, name):
-            parser.error(f"--{name}-sheet applies only with --{name}")
     if arguments.command == "predict":
-        if (arguments.train is None) != (arguments.label is None):
-            parser.error("--train and --label need each other")
-        if arguments.train and not arguments.interval:
-            parser.error("--train applies only with --interval")
+        return
+    if arguments.command == "compare":
+        if arguments.test_sheet and not arguments.test:
+            parser.error("--test-sheet applies only with --test")
     elif arguments.label is None:
         for name in ("method", "groups", "features", "categorical", "ignore", *MODEL_OPTIONS):
             if getattr(arguments, name) != parser.get_default(name):
                 parser.error("the options of a fit need a data file and --label")
-    elif arguments.command != "compare":
+    else:
         for name, (option, methods) in MODEL_OPTIONS.items():
             if getattr(arguments, name) is not None and arguments.method not in methods:
                 parser.error(f"{option} applies only to --method {', '.join(methods)}")
@@ -145,20 +142,19 @@ def _add_data_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         data_help = "a saved classifier or, with --label, a data file"
     parser.add_argument("data", type=Path, metavar="DATA", help=data_help)
     group = parser.add_argument_group("reading DATA")
-    labels = group if is_training else parser.add_argument_group("reading the --train file")
-    labels.add_argument(
-        "--label", metavar="COLUMN", required=command in ("fit", "compare"), help="the class column"
-    )
-    labels.add_argument(
-        "--distinct-labels",
-        action="store_true",
-        help="take every spelling of a label as a class, including A and a, 1 and 1.0, and NA",
-    )
-    labels.add_argument(
-        "--drop-unlabeled", action="store_true", help="skip rows whose label is empty or NA"
-    )
     add_column = partial(group.add_argument, action="append", default=[], metavar="COLUMN")
     if is_training:
+        group.add_argument(
+            "--label", metavar="COLUMN", required=command != "summary", help="the class column"
+        )
+        group.add_argument(
+            "--distinct-labels",
+            action="store_true",
+            help="take every spelling of a label as a class, including A and a, 1 and 1.0, and NA",
+        )
+        group.add_argument(
+            "--drop-unlabeled", action="store_true", help="skip rows whose label is empty or NA"
+        )
         group.add_argument(
             "--isolated-values",
             choices=("missing", "keep"),

@@ -5,6 +5,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,7 +16,7 @@ from tqdm import tqdm
 
 import bayesgauss as bg
 from bayesgauss.cli.arguments import MODEL_OPTIONS
-from bayesgauss.cli.matching import FeatureMatcher, get_column_names, match_values
+from bayesgauss.cli.matching import FeatureMatcher, get_column_names
 from bayesgauss.execution.executors import MIN_COMPILED_ROWS
 from bayesgauss.fitting.result import get_fit_result
 from bayesgauss.io.atomic import open_atomic
@@ -86,13 +87,12 @@ def run_summary(arguments: Namespace) -> None:
 
 
 def run_predict(arguments: Namespace) -> None:
-    _validate_outputs([arguments.output], [arguments.model, arguments.data, arguments.train])
+    _validate_outputs([arguments.output], [arguments.model, arguments.data])
     model = bg.load(arguments.model)
     schema = get_fit_result(model).schema
     reader = _open_reader(arguments.data, [*get_column_names(schema), *arguments.id], arguments)
-    matcher = FeatureMatcher(schema, reader, arguments, arguments.ignore)
+    matcher = FeatureMatcher(schema, reader, arguments)
     ids = reader.find_id_columns(arguments.id)
-    posterior = _sample_posterior(model, arguments) if arguments.interval else None
     labels = pa.array(model.classes_)
 
     max_rows = max(1, BATCH_ELEMENT_COUNT // (len(labels) + schema.feature_count))
@@ -103,13 +103,18 @@ def run_predict(arguments: Namespace) -> None:
         total=reader.file.row_count, unit=" rows", unit_scale=True, disable=is_terminal or None
     )
 
+    @cache  # once, not for each batch
+    def report_interval_kind(kind: str) -> None:
+        bar.write(f"lower and upper: {100 * arguments.interval:g}% {kind} intervals", sys.stderr)
+
     def predict_batch(frame: pd.DataFrame, id_columns: list[pa.Array]) -> pa.Table:
         X = matcher.convert_rows(frame)
         by_class = {"p": model.predict_proba(X)}
         if arguments.set:
             by_class["in_set"] = model.predict_set(X, arguments.set)
-        if posterior is not None:
-            intervals = bg.uncertainty(posterior, X, arguments.interval)
+        if arguments.interval:
+            intervals = bg.uncertainty(model, X, arguments.interval)
+            report_interval_kind(intervals.interval)
             by_class |= {name: intervals[name].values for name in ("lower", "upper")}
         header = [*(reader.names[index] for index in ids), "predicted"]
         header += [f"{prefix}_{label}" for prefix in by_class for label in labels.to_pylist()]
@@ -136,41 +141,6 @@ def _fit_classifier(arguments: Namespace) -> Any:
         name: value for name in MODEL_OPTIONS if (value := getattr(arguments, name)) is not None
     }
     return model.set_params(categorical_features=categorical, **given).fit(X, y, groups=groups)
-
-
-def _sample_posterior(model: Any, arguments: Namespace) -> Any:
-    """Draw the parameters behind the credible intervals, from a fixed seed."""
-    model = getattr(model, "best_estimator_", model)
-    if not hasattr(model, "sample_posterior"):
-        raise ValueError(
-            f"--interval needs a posterior, and {arguments.model} is a maximum-likelihood model. "
-            "Fit it with another --method, or use --set."
-        )
-    result = get_fit_result(model)
-    if arguments.train is None:
-        if result.best_member.latent:
-            raise ValueError(
-                f"--interval needs the training rows of {arguments.model}, which has missing "
-                "values, components or heavy tails. Pass --train FILE and --label COLUMN."
-            )
-        return model.sample_posterior(random_state=0)
-    names = get_column_names(result.schema)
-    reader = _open_reader(
-        arguments.train, [arguments.label, *names], arguments, arguments.train_sheet
-    )
-    ignored = [] if names else [arguments.label, *arguments.ignore]
-    matcher = FeatureMatcher(result.schema, reader, arguments, ignored)
-    features = [reader.names[index] for index in matcher.columns]
-    categorical = [reader.names[index] for index in matcher.categorical_columns]
-    X, y = reader.read_labeled(arguments.label, features, (), categorical, is_training=False)
-    y, unknown = match_values(pd.Series(y), result.classes.tolist())
-    if unknown:
-        raise ValueError(
-            f"{arguments.train} has labels that {arguments.model} lacks: {format_values(unknown)}. "
-            "Pass the file that it was fitted on."
-        )
-    options = {"log_likelihood": False, "progress_bar": sys.stderr.isatty(), "random_state": 0}
-    return model.sample_posterior(matcher.convert_rows(X), y, **options)
 
 
 def _format_scores(scores: pd.DataFrame) -> str:
@@ -215,7 +185,9 @@ def _save_plot(scores: pd.DataFrame, path: Path) -> None:
 def _open_reader(
     path: Path, expected_names: Sequence[str], arguments: Namespace, sheet: str | None = None
 ) -> TableReader:
-    options = {name: getattr(arguments, name) for name in ReadOptions._fields}
+    options = {
+        name: value for name, value in vars(arguments).items() if name in ReadOptions._fields
+    }
     options["sheet"] = sheet or arguments.sheet
     return TableReader(path, expected_names, ReadOptions(**options))
 

@@ -21,7 +21,7 @@ def get_column_names(schema: Schema) -> list[str]:
     return [str(column) for column in schema.columns or ()]
 
 
-def match_values(
+def _match_values(
     column: pd.Series, known: Sequence[Hashable]
 ) -> tuple[Shaped[np.ndarray, " N"], list[str]]:
     """Return the ``known`` value that each field spells, or None, and the unmatched fields."""
@@ -44,18 +44,17 @@ def match_values(
 class FeatureMatcher:
     """Finds a model's features in a file, and converts rows to what the model takes."""
 
-    def __init__(
-        self, schema: Schema, reader: TableReader, arguments: Namespace, ignored: list[str]
-    ) -> None:
+    def __init__(self, schema: Schema, reader: TableReader, arguments: Namespace) -> None:
         self._schema = schema
         self._reader = reader
-        self._indices = self._find_features(arguments, ignored)  # of the file's column, by feature
+        self._indices = self._find_features(arguments)  # of the file's column, by feature
         self._warned_features: set[int] = set()
         self.columns = list(self._indices.values())
         self.categorical_columns = [self._indices[j] for j in self._indices if j in schema.levels]
 
-    def _find_features(self, arguments: Namespace, ignored: list[str]) -> dict[int, int]:
+    def _find_features(self, arguments: Namespace) -> dict[int, int]:
         reader = self._reader
+        ignored = arguments.ignore
         names = get_column_names(self._schema)
         if names and (arguments.has_header or all(map(str.isdecimal, names))):
             used = {feature: name for feature, name in enumerate(names) if name not in ignored}
@@ -78,7 +77,7 @@ class FeatureMatcher:
         schema = self._schema
         X = X.set_axis(list(self._indices), axis=1).reindex(columns=range(schema.feature_count))
         for feature, levels in schema.levels.items():
-            values, unknown = match_values(X[feature], levels)
+            values, unknown = _match_values(X[feature], levels)
             X[feature] = pd.Series(values, X.index, object)
             if unknown and feature not in self._warned_features:
                 self._warned_features.add(feature)

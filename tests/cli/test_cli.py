@@ -142,17 +142,6 @@ def test_compare_scores_the_test_sheet_and_refuses_the_training_rows(run, frame)
     assert (pd.read_csv("scores.csv")["error"] == 1).all()
 
 
-def test_predict_reads_the_training_rows_from_the_train_sheet(run, frame):
-    with pd.ExcelWriter("book.xlsx") as workbook:
-        frame[FEATURES][:3].to_excel(workbook, sheet_name="new", index=False)
-        frame.to_excel(workbook, sheet_name="train", index=False)
-    assert run("fit", "data.csv", "--label", "kind", "-o", "model").status == 0
-    command = ["predict", "model", "book.xlsx", "--sheet", "new", "--interval", "0.9"]
-    command += ["--train", "book.xlsx", "--label", "kind"]
-    assert "no column" in run(*command).err
-    assert len(run(*command, "--train-sheet", "train").table) == 3
-
-
 def test_predict_matches_columns_by_name_across_batches(run, frame, monkeypatch):
     monkeypatch.setattr(commands, "BATCH_ELEMENT_COUNT", 7 * 40)
     frame.loc[3, "b"] = np.nan
@@ -225,8 +214,8 @@ def test_labels_ids_and_names_stay_text_with_formulas_escaped(run, tmp_path):
         ("summary ml.model --method auto -o old", "need a data file and --label"),
         ("summary ml.model -o ml.model", "would overwrite ml.model"),
         ("predict ml.model data.csv --set 90", "between 0 and 1"),
-        ("predict ml.model data.csv --interval 0.9 -o old", "maximum-likelihood model"),
-        ("predict ml.model data.csv --interval 0.9 --train data.csv", "need each other"),
+        ("predict ml.model data.csv --train data.csv -o old", "unrecognized arguments: --train"),
+        ("compare data.csv --label kind --test-sheet a -o old", "only with --test"),
         ("compare data.csv --label kind --plot old", "must end in .png"),
         ("compare data.csv --label kind --plot a.svg -o a.svg", "would overwrite a.svg"),
         ("compare data.csv --label kind --cv 1", "2 or more"),
@@ -454,8 +443,8 @@ def test_summary_of_a_saved_model_or_a_data_file(run, frame, tmp_path):
     assert "<table" in report and "&lt;b&gt;x&lt;/b&gt;" in report and "<b>" not in report
 
 
-def assert_has_intervals(table, posterior, X):
-    expected = bg.uncertainty(posterior, X, 0.8)
+def assert_has_intervals(table, model, X):
+    expected = bg.uncertainty(model, X, 0.8)
     for name in ("lower", "upper"):
         np.testing.assert_allclose(table.filter(like=f"{name}_"), expected[name], atol=1e-9)
 
@@ -468,19 +457,19 @@ def test_predict_adds_sets_and_intervals(run, frame, monkeypatch):
     assert_same_predictions(table, model, X)
     assert list(table)[2::3] == ["p_setosa", "in_set_setosa", "lower_setosa", "upper_setosa"]
     np.testing.assert_array_equal(table.filter(like="in_set_"), model.predict_set(X, 0.99))
-    assert_has_intervals(table, model.sample_posterior(random_state=0), X)
+    assert_has_intervals(table, model, X)
 
 
-@pytest.mark.slow
-def test_intervals_after_a_fit_with_missing_values_need_the_training_file(run, penguins):
-    X, y = penguins.drop(columns="species"), penguins["species"].factorize()[0]
-    penguins.assign(species=y).to_csv("train.csv", index=False)
-    bg.save(bg.BayesianGaussianClassifier().fit(X, y), "m")
-    command = ["predict", "m", "penguins.csv", "--interval", "0.8"]
-    assert "Pass --train FILE" in run(*command).err
-    assert "lacks: 'Adelie'" in run(*command, "--train=penguins.csv", "--label=species").err
-    table = run(*command, "--train=train.csv", "--label=species").table
-    assert_has_intervals(table, bg.load("m").sample_posterior(X, y, random_state=0), X)
+@pytest.mark.parametrize("method", ["ml", "mode", "predictive", "calibrated", "mixture", "auto"])
+def test_intervals_need_only_the_model_file(run, frame, monkeypatch, method):
+    monkeypatch.setattr(commands, "BATCH_ELEMENT_COUNT", 7 * 80)
+    frame.loc[::9, "b"] = np.nan
+    frame.to_csv("data.csv", index=False)
+    assert run("fit", "data.csv", "--label", "kind", "--method", method, "-o", "m").status == 0
+    result = run("predict", "m", "data.csv", "--interval", "0.8")
+    assert_has_intervals(result.table, bg.load("m"), frame[FEATURES])
+    kind = "bootstrap confidence" if method == "ml" else "credible"
+    assert result.err == f"lower and upper: 80% {kind} intervals\n"
 
 
 @pytest.mark.parametrize(
