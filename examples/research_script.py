@@ -64,7 +64,7 @@ bg.plot.decision_regions(
     bayes, *rows, features=PAIR, reference=ml, posterior=posterior, draws=15, ax=axes["b"]
 )
 bg.plot.uncertainty_map(
-    bayes, *rows, features=PAIR, posterior=posterior, quantity="mutual_information", ax=axes["c"]
+    bayes, *rows, features=PAIR, quantity="mutual_information", ax=axes["c"]
 ).get_legend().remove()
 models = {"ML": ml, "Predictive": bayes}
 bg.plot.comparison(table, axes["d"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Float
@@ -12,6 +12,7 @@ from bayesgauss.core.conjugate import create_discriminant
 from bayesgauss.core.discriminant import Discriminant
 from bayesgauss.core.features import map_features
 from bayesgauss.core.scoring import (
+    Scorer,
     compute_component_log_densities,
     compute_row_distances,
     prepare_scorer,
@@ -34,6 +35,10 @@ from bayesgauss.model.model import Model
 
 # Restricts a discriminant to some of its columns.
 type ColumnSelector = Callable[[Discriminant], Discriminant]
+
+
+def _select_all_columns(discriminant: Discriminant) -> Discriminant:
+    return discriminant
 
 
 def _sample_discrete(
@@ -70,6 +75,7 @@ class _MemberScorer(DrawScorer):
         self.discrete = _sample_discrete(member, class_weight, rng)
         self.features = select_columns(member.discriminant).features
         self.scalar_draws = None
+        self.refits: list[Scorer] = []
         # Every chunk repeats the refits, so it should be as long as memory allows.
         self.cost = RowCost(self.class_count * self.draw_count, 2**20)
         if member.prior is not None:
@@ -80,13 +86,18 @@ class _MemberScorer(DrawScorer):
                 predictive, posterior.kappa, member.tail_df, self.draw_count, self.seed
             )
             self.cost = RowCost(self.scalar_draws.row_size, predictive.mean.shape[1] // 16 + 8)
+        elif select_columns is not _select_all_columns:  # refits on a few columns fit in memory
+            self.refits = list(self._iterate_refits())
+
+    def _iterate_refits(self) -> Iterator[Scorer]:
+        refits = iterate_refits(self.member, self.draw_count, self.seed)
+        for _ in track_progress(range(self.draw_count), "Bootstrap"):
+            yield prepare_scorer(self.select_columns(next(refits).discriminant))
 
     def _score_refits(self, X: Float[np.ndarray, "N D"]) -> Scores:
         scores = np.empty((self.class_count, len(X), self.draw_count))
-        refits = iterate_refits(self.member, self.draw_count, self.seed)
         options = select_options(X)
-        for draw in track_progress(range(self.draw_count), "Bootstrap"):
-            scorer = prepare_scorer(self.select_columns(next(refits).discriminant))
+        for draw, scorer in enumerate(self.refits or self._iterate_refits()):
             distances = compute_row_distances(scorer, X, options)
             scores[:, :, draw] = compute_component_log_densities(distances, overflow_safe=True)
         return scores
@@ -117,7 +128,7 @@ class ModelScorer(DrawScorer):
         result: FitResult,
         draw_count: int,
         seed: int,
-        select_columns: ColumnSelector = lambda discriminant: discriminant,
+        select_columns: ColumnSelector = _select_all_columns,
     ) -> None:
         model = result.model
         rng = np.random.default_rng(seed)

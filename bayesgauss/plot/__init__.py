@@ -3,10 +3,11 @@
 from bayesgauss.plot.curves import reliability, roc_curves
 from bayesgauss.plot.density import densities, density_image
 from bayesgauss.plot.distances import mahalanobis_qq
+from bayesgauss.plot.intervals import probability_intervals
 from bayesgauss.plot.projection import canonical
 from bayesgauss.plot.regions import decision_regions
 from bayesgauss.plot.scores import comparison, learning_curves
-from bayesgauss.plot.uncertainty import probability_intervals, uncertainty_map
+from bayesgauss.plot.uncertainty import uncertainty_map
 
 __all__ = [
     "canonical",

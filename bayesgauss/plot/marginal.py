@@ -51,7 +51,7 @@ def select_feature_map(features: FeatureMap, columns: list[int]) -> FeatureMap:
 
 @np.errstate(all="ignore")
 def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscriminant:
-    """Keep the numeric columns ``pair``, then the categorical ones, which ``score_points`` pads."""
+    """Keep the numeric columns ``pair``, then the categorical ones, which ``pad_points`` adds."""
     if isinstance(discriminant, StackedDiscriminant):
         members: tuple = tuple(select_columns(member, pair) for member in discriminant.members)
         before, after = ([x.temperature for x in each] for each in (discriminant.members, members))
@@ -84,6 +84,14 @@ def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscrim
     )
 
 
+def pad_points(
+    discriminant: AnyDiscriminant, points: Float[np.ndarray, "*shape 2"]
+) -> Float[np.ndarray, "N columns"]:
+    """Return rows for a result of ``select_columns``, with NaN in its categorical columns."""
+    padding = (0, 0), (0, get_members(discriminant)[0].column_count - 2)
+    return np.pad(points.reshape(-1, 2), padding, constant_values=np.nan)
+
+
 @np.errstate(all="ignore")
 def score_points(
     discriminant: AnyDiscriminant, points: Float[np.ndarray, "*shape 2"], output: str
@@ -91,8 +99,7 @@ def score_points(
     """Return one of the core's ``OUTPUTS`` under a result of ``select_columns``, on NumPy."""
     members = get_members(discriminant)
     scorer = prepare_any_scorer(discriminant)
-    padding = (0, 0), (0, members[0].column_count - 2)  # the categorical columns are missing
-    X = np.pad(points.reshape(-1, 2), padding, constant_values=np.nan)
+    X = pad_points(discriminant, points)
     blocks = split_rows(len(X), max(member.mean.size for member in members))
     scores = np.concatenate([OUTPUTS[output](scorer, X[b], ScoringOptions(True)) for b in blocks])
     return scores.reshape(*points.shape[:-1], *scores.shape[1:])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,17 +9,11 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 
-from bayesgauss.data.arguments import validate_integer
 from bayesgauss.data.schema import Schema
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import read_fit_result, read_rows
-from bayesgauss.plot.marginal import (
-    AnyDiscriminant,
-    score_points,
-    select_columns,
-    select_feature_map,
-)
+from bayesgauss.plot.marginal import AnyDiscriminant, score_points, select_columns
 
 GRID_SIZE = 200  # grid points along each axis
 _MARGIN = 0.15  # of the data's range, on each side
@@ -152,36 +145,3 @@ class Plane:
         style.label_axes(ax, *(f"Feature {n}" if isinstance(n, int) else str(n) for n in names))
         ax.set(xlim=self.limits[0], ylim=self.limits[1])
         style.add_legend(ax, entries)
-
-
-def marginalize_draws(plane: Plane, posterior: Any, max_count: int) -> list[AnyDiscriminant]:
-    """Return the classifiers of up to ``max_count`` evenly spaced draws, on ``plane.pair``."""
-    # These load xarray, which the other plots do not need.
-    from bayesgauss.inference.draws import convert_draws_to_discriminant, read_parameters
-    from bayesgauss.inference.export import convert_labels, get_column_names, read_posterior_groups
-
-    validate_integer("draws", max_count, 1)
-    draws, constants = read_posterior_groups(posterior)
-    in_use = plane.result.summary.statistics.active
-    columns = get_column_names(plane.result.schema)
-    for dim, names in (("class", convert_labels(plane.classes)), ("feature", columns[in_use])):
-        if dim not in draws.coords or draws[dim].values.tolist() != names.tolist():
-            raise ValueError(
-                f"The posterior and the model differ in their {dim} names. Pass the whole result "
-                "of this model's sample_posterior."
-            )
-    parameters = read_parameters(draws, constants)
-    pair = (in_use.cumsum() - 1)[plane.pair].tolist()
-    # A draw holds its covariances, whose marginals are submatrices.
-    matrix = parameters.matrix[..., pair]
-    transform = parameters.layout.transform
-    transform = None if transform is None else select_feature_map(transform, pair)
-    parameters = dataclasses.replace(
-        parameters,
-        mean=parameters.mean[..., pair],
-        matrix=matrix[..., pair, :] if parameters.structure.dense else matrix,
-        layout=dataclasses.replace(parameters.layout, transform=transform),
-    )
-    draw_count = len(parameters.mean)
-    indices = np.linspace(0, draw_count - 1, min(max_count, draw_count)).astype(int).tolist()
-    return [convert_draws_to_discriminant(parameters.select_draws(index)) for index in indices]

@@ -17,7 +17,7 @@ from scipy.interpolate import RegularGridInterpolator
 from bayesgauss.model.model import Model
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import read_fit_result
-from bayesgauss.plot.plane import Plane, marginalize_draws
+from bayesgauss.plot.plane import Plane
 
 _MAX_ALPHA = 0.28
 _METHOD_NAMES = {"likelihood": "ML", "mode": "Posterior mode", "predictive": "Predictive"}
@@ -139,6 +139,8 @@ def decision_regions(
         curves = _trace_boundaries(plane, scores)
         layers.append((_describe_model(other.model), curves, {"lw": 1.4, "ls": "--", "zorder": 4}))
     if posterior is not None:
+        from bayesgauss.plot.draws import marginalize_draws  # loads xarray
+
         curves = [
             curve
             for draw in marginalize_draws(plane, posterior, draws)

@@ -121,8 +121,9 @@ def result():
         [[0.1, 0.8, 0.1], [0.5, 0.2, 0.3], [0.1, 0.3, 0.6]],
         {"row": [r"$\r$", "s", "t"], "class": NAMES},
     )
-    variables = {"mean_probability": mean, "lower": mean / 2, "upper": mean + 0.1}
-    return xr.Dataset(variables | {"probability": mean}, attrs={"level": 0.8})
+    variables = {"probability": mean, "lower": mean / 2, "upper": mean + 0.1}
+    attrs = {"level": 0.8, "interval": "credible"}
+    return xr.Dataset(variables | {"mean_probability": 1 - mean}, attrs=attrs)
 
 
 @pytest.mark.parametrize(
@@ -132,19 +133,19 @@ def result():
         (r"$\a$", [0.1, 0.1, 0.5], [r"$\r$", "t", "s"], r"$\a$"),
     ],
 )
-def test_intervals_are_sorted_by_their_means(result, label, means, rows, subject, ax):
+def test_intervals_are_sorted_by_probability(result, label, means, rows, subject, ax):
     assert bg.plot.probability_intervals(result, label=label, ax=ax) is ax
     expected = [[[rank, mean / 2], [rank, mean + 0.1]] for rank, mean in enumerate(means)]
     np.testing.assert_allclose(ax.collections[0].get_segments(), expected)
     assert sorted(np.vstack(get_points(ax)).tolist()) == [[*each] for each in enumerate(means)]
     assert [tick.get_text() for tick in ax.get_xticklabels()] == rows
-    assert ax.get_ylabel() == f"P({subject}), with 80% interval"
+    assert ax.get_ylabel() == f"P({subject}), with 80% credible interval"
     assert get_legend_texts(ax) == [f"Predicted: {name}" for name in NAMES]
 
 
 def test_intervals_are_colored_by_true_label(result, ax):
     bg.plot.probability_intervals(result.isel({"class": [2, 1]}), ["_b", "c", "_b"], ax=ax)
-    assert ax.get_ylabel() == "P(c), with 80% interval"
+    assert ax.get_ylabel() == "P(c), with 80% credible interval"
     assert [each.tolist() for each in get_points(ax)] == [[[0, 0.1], [2, 0.6]], [[1, 0.3]]]
     lines, *points = ax.collections
     expected = [points[k].get_facecolor()[0] for k in (0, 1, 0)]
@@ -156,9 +157,40 @@ def test_intervals_take_the_result_of_uncertainty(ax):
     posterior = bg.BayesianGaussianClassifier().fit(X, y).sample_posterior(draws=20, random_state=0)
     result = bg.uncertainty(posterior, X, level=0.5)
     bg.plot.probability_intervals(result, y, label="c", ax=ax)
-    expected = result.sel({"class": "c"}).sortby("mean_probability")
+    expected = result.sel({"class": "c"}).sortby("probability")
     bounds = np.array(ax.collections[0].get_segments())[..., 1]
     np.testing.assert_allclose(bounds.T, [expected.lower, expected.upper])
+
+
+def test_intervals_of_several_models_are_side_by_side(ax):
+    rows = [133, 70, 83]
+    models = {r"$\ml$": bg.GaussianClassifier(), "_bayes": bg.BayesianGaussianClassifier()}
+    results = {name: bg.uncertainty(model.fit(X, y), X[rows]) for name, model in models.items()}
+    bg.plot.probability_intervals(results, y[rows], label="c", ax=ax)
+    order = np.argsort(models[r"$\ml$"].predict_proba(X[rows])[:, 2])
+    for index, (name, offset) in enumerate(zip(models, [-0.15, 0.15], strict=True)):
+        expected = results[name].sel({"class": "c"}).isel(row=order)
+        x, bounds = np.array(ax.collections[index].get_segments()).T
+        np.testing.assert_allclose(bounds, [expected.lower, expected.upper])
+        np.testing.assert_allclose(x[0], np.arange(3) + offset)
+        proba = models[name].predict_proba(X[rows])[order, 2]
+        np.testing.assert_allclose(get_points(ax)[index].T, [x[0], proba])
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), y[rows][order] == "c")
+    assert ax.get_ylabel() == (
+        "P(c), with 90% bootstrap confidence interval\nor 90% credible interval"
+    )
+    assert get_legend_texts(ax)[:2] == [
+        r"$\ml$ (90% bootstrap confidence interval)",
+        "_bayes (90% credible interval)",
+    ]
+
+
+def test_several_results_show_the_class_that_the_first_predicts(result, ax):
+    other = result.roll({"class": 1})
+    bg.plot.probability_intervals({"first": result, 2: other}, ax=ax)
+    probabilities = [points[:, 1].tolist() for points in get_points(ax)]
+    assert probabilities == [[0.5, 0.6, 0.8], [0.3, 0.3, 0.1]]
+    assert get_legend_texts(ax) == ["first", "2"]
 
 
 def test_bad_interval_arguments_draw_nothing(result, ax):
@@ -166,6 +198,10 @@ def test_bad_interval_arguments_draw_nothing(result, ax):
         ({"result": X}, "Pass what bayesgauss.uncertainty returned"),
         ({"result": result.sel({"class": "c"})}, "choose a class with label"),
         ({"result": result.isel(row=[])}, "at least one row"),
+        ({"result": {}}, "result is empty"),
+        ({"result": {"a": result, "b": X}}, "Pass what bayesgauss.uncertainty returned"),
+        ({"result": {"a": result, "b": result.isel(row=[2, 1, 0])}}, "row coordinate of .* 'b'"),
+        ({"result": {"a": result, "b": result.isel({"class": [0, 1]})}}, "class coordinate"),
         ({"label": "d"}, "model's classes"),
         ({"y": ["c"]}, "3 rows and y has 1"),
         ({"y": ["c", "c", "d"]}, "'d' is unknown"),

@@ -80,6 +80,14 @@ def test_images_equal_predictions_with_the_other_columns_missing(model):
     np.testing.assert_allclose(entropy[::37], expected, atol=1e-9)
 
 
+@pytest.mark.parametrize("quantity", ["aleatoric_entropy", "mutual_information"])
+def test_map_without_a_posterior_equals_uncertainty(model, quantity, ax):
+    bg.plot.uncertainty_map(model, features=PAIR, quantity=quantity, draws=20, ax=ax)
+    points, values = get_image_values(ax)
+    expected = bg.uncertainty(model, insert_missing_values(points[::37]), draws=20)
+    np.testing.assert_allclose(values[::37], expected[quantity], atol=1e-8)
+
+
 def test_boundaries_are_where_probabilities_tie(model, ax):
     bg.plot.decision_regions(model, X, y, features=PAIR, limits=[(0.5, 8), (-3, 18)], ax=ax)
     [points] = get_boundaries(ax)

@@ -127,6 +127,42 @@ def test_entropy_map_without_draws(ml, ax):
     np.testing.assert_allclose(values, stats.entropy(proba), atol=1e-9)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        *map(bg.GaussianClassifier, ["full", "tied", "diag", "spherical"]),
+        *map(bg.BayesianGaussianClassifier, ["full", "spherical"]),
+    ],
+)
+def test_map_without_a_posterior_equals_uncertainty(model, ax):
+    model.fit(X, y)
+    bg.plot.uncertainty_map(model, features=PAIR, quantity="mutual_information", draws=20, ax=ax)
+    points, values = get_image_values(ax)
+    expected = bg.uncertainty(model, insert_missing_values(points[::37]), draws=20)
+    np.testing.assert_allclose(values[::37], expected.mutual_information, atol=1e-8)
+
+
+@pytest.mark.parametrize("covariance_type", ["tied", "diag"])
+def test_map_is_within_monte_carlo_error_of_posterior_draws(covariance_type, ax):
+    """The random stream of these types depends on the column count, so the draws differ."""
+    model = bg.BayesianGaussianClassifier(covariance_type).fit(X, y)
+    bg.plot.uncertainty_map(model, features=PAIR, quantity="mutual_information", ax=ax)
+    points, values = get_image_values(ax)
+    posterior = model.sample_posterior(random_state=0)
+    expected = bg.uncertainty(posterior, insert_missing_values(points[::37])).mutual_information
+    assert np.abs(values[::37] - expected).sum() < 0.15 * expected.sum()
+
+
+def test_map_of_a_calibrated_posterior_equals_uncertainty(ax):
+    model = bg.BayesianGaussianClassifier(prior=bg.NIW(3, 0.1, 60, 50), calibrate=True).fit(X, y)
+    assert abs(np.log(model.temperature_)) > 0.2
+    posterior = model.sample_posterior(draws=10, chains=2, random_state=0)
+    bg.plot.uncertainty_map(model, features=PAIR, posterior=posterior, ax=ax)
+    points, values = get_image_values(ax)
+    expected = bg.uncertainty(posterior, insert_missing_values(points[::37]))
+    np.testing.assert_allclose(values[::37], expected.entropy, atol=1e-8)
+
+
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
 def test_draws_are_marginalized(covariance_type):
     frame = pd.DataFrame(X, columns=list("abcd")).assign(a=1.0)
@@ -222,7 +258,7 @@ def test_constant_columns_are_skipped_or_raise(ax):
         ("decision_regions", {"reference": bg.GaussianClassifier()}, "not fitted"),
         ("decision_regions", {"posterior": X}, "whole result of sample_posterior"),
         ("uncertainty_map", {"quantity": "variance"}, "Choose one of"),
-        ("uncertainty_map", {"quantity": "mutual_information"}, "needs draws"),
+        ("uncertainty_map", {"quantity": "mutual_information", "draws": 1}, "draws"),
     ],
 )
 def test_bad_arguments_draw_nothing(ml, ax, function, arguments, message):
