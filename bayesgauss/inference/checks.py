@@ -15,6 +15,14 @@ from bayesgauss.inference.sites import Sites, compute_in_blocks
 from bayesgauss.model.prediction import create_noise_source
 
 
+def count_repeats(weight: Float[np.ndarray, " N"], max_total: int) -> Integer[np.ndarray, " N"]:
+    """Return how many entries represent each row in ArviZ, which has no weights.
+
+    That is the rounded weight, and at least 1. Weights are scaled down to a sum of ``max_total``.
+    """
+    return np.maximum(np.round(weight / max(1, weight.sum() / max_total)), 1).astype(int)
+
+
 def compute_pointwise_log_likelihood(
     parameters: Parameters, rows: LabeledRows
 ) -> Float[np.ndarray, "S N"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING
@@ -13,8 +14,13 @@ from jaxtyping import Shaped
 from numpy.typing import ArrayLike
 
 from bayesgauss.data.arguments import create_seed, validate_integer
+from bayesgauss.data.rows import select_rows
 from bayesgauss.execution.threads import limit_blas_threads
-from bayesgauss.inference.checks import compute_pointwise_log_likelihood, sample_predictive
+from bayesgauss.inference.checks import (
+    compute_pointwise_log_likelihood,
+    count_repeats,
+    sample_predictive,
+)
 from bayesgauss.inference.data import (
     ModelData,
     Source,
@@ -47,13 +53,15 @@ from bayesgauss.inference.sites import (
 if TYPE_CHECKING:
     from numpyro.infer import MCMC
 
+_MAX_REPEATED_ROWS = 10_000  # 320 MB of log-likelihood for the default draws
+
 
 def to_arviz(
     run: MCMC | Mapping[str, ArrayLike],
     data: ModelData,
     *,
     fixed: Mapping[str, ArrayLike] | None = None,
-    log_likelihood: bool = True,
+    log_likelihood: bool | None = None,
     predictive_draws: int = 0,
     max_gb: float | None = None,
     random_state: RandomState = None,
@@ -71,8 +79,12 @@ def to_arviz(
         The argument that the model was run with.
     fixed : mapping, optional
         The values of the sites that were conditioned on.
-    log_likelihood, predictive_draws, max_gb, random_state
-        As in ``sample_posterior``. They describe the class densities, not what an extension adds.
+    log_likelihood : bool, optional
+        Whether to export the pointwise log-likelihood of the class densities, if ``data`` has rows.
+        By default it is omitted, with a warning, if the model that was run has another likelihood.
+        Samples in a mapping cannot be checked for that, so they get it with a warning.
+    predictive_draws, max_gb, random_state
+        As in ``sample_posterior``. Predictive draws come from the class densities.
 
     Returns
     -------
@@ -118,6 +130,8 @@ def to_arviz(
             "MCMC object, or get_samples(group_by_chain=True)."
         )
     chains, draws = np.shape(samples[first])[:2]
+    if log_likelihood is None:
+        log_likelihood = _should_export_log_likelihood(run, data, constants)
     validate_request(data, chains, draws, False, log_likelihood, predictive_draws, max_gb)
 
     sites = {name: np.asarray(value) for name, value in samples.items() if name not in constants}
@@ -127,6 +141,32 @@ def to_arviz(
     labeled = label_group("posterior", posterior) | label_group("sample_stats", stats)
     seed = create_seed(random_state)
     return create_tree(data, labeled, constants, "numpyro", log_likelihood, predictive_draws, seed)
+
+
+def _should_export_log_likelihood(
+    run: MCMC | Mapping[str, ArrayLike], data: ModelData, fixed: Sites
+) -> bool:
+    """Return the default of ``log_likelihood``. Warn unless the run's likelihood is unchanged."""
+    assert data.source is not None
+    if data.source.rows is None:
+        return False
+    if isinstance(run, Mapping) or getattr(run.sampler, "model", None) is None:
+        warnings.warn(
+            "run has no model, so its likelihood cannot be checked. Pass log_likelihood=True if it "
+            f"is that of {data.model}_model, and log_likelihood=False if you changed it.",
+            stacklevel=3,
+        )
+        return True
+    from bayesgauss.inference.extensions import has_original_likelihood  # imports JAX
+
+    if has_original_likelihood(run, data, fixed):
+        return True
+    warnings.warn(
+        f"The likelihood of run differs from that of {data.model}_model, so the log_likelihood "
+        "group is omitted. Pass log_likelihood=False, or True if the change is part of the prior.",
+        stacklevel=3,
+    )
+    return False
 
 
 def _convert_samples(samples: Sites, data: ModelData, chains: int) -> Sites:
@@ -161,7 +201,8 @@ def validate_request(
         raise ValueError("Predictive draws replicate the training rows. Pass X and y.")
     if predictive_draws > draws:
         raise ValueError(f"predictive_draws is {predictive_draws}. Ask for at most draws={draws}.")
-    row_count = 0 if data.source.rows is None else len(data.source.rows.labels)
+    rows = data.source.rows
+    row_count = 0 if rows is None else int(count_repeats(rows.weights, _MAX_REPEATED_ROWS).sum())
     chains = int(chains)
     draws = int(draws)
     per_draw = data.elements_per_draw
@@ -244,10 +285,12 @@ def _create_row_groups(
     predictive_draws: int,
     seeds: list[int],
 ) -> dict[str, xr.Dataset]:
-    """Return the groups that have a ``row`` dimension."""
+    """Return the groups that have a ``row`` dimension, in which a weight repeats its row."""
     assert source.rows is not None and source.row_index is not None
-    rows = source.rows
-    row_index = convert_labels(source.row_index)
+    repeats = count_repeats(source.rows.weights, _MAX_REPEATED_ROWS)
+    rows = source.rows._replace(weight=source.rows.weights / repeats)
+    rows = select_rows(rows, np.repeat(np.arange(len(repeats)), repeats))
+    row_index = convert_labels(source.row_index).repeat(repeats)
     constants = groups["constant_data"]
     last_dims = {"x": ["feature"], "x_code": ["categorical_feature"]}
 
@@ -271,7 +314,14 @@ def _create_row_groups(
         posterior = groups["posterior"]
         pointwise = compute_pointwise_log_likelihood(read_parameters(posterior, constants), rows)
         sites = split_chains({"joint": pointwise}, posterior.sizes["chain"])
-        row_groups["log_likelihood"] = label_rows(sites, SAMPLE_DIMS)
+        joint = sites["joint"]
+        # az.loo_pit looks up the log-likelihood by each observed variable's name and shape, while
+        # az.loo needs a single data variable. Views that are coordinates satisfy both.
+        if predictive_draws == posterior.sizes["draw"]:
+            for name, values in observed.items():
+                sites[name] = np.broadcast_to(joint[..., None], joint.shape[:2] + values.shape)
+        group = label_rows(sites, SAMPLE_DIMS)
+        row_groups["log_likelihood"] = group.set_coords(observed.keys() & group.keys())
     for name, seed in zip(("posterior", "prior"), seeds, strict=True):
         if predictive_draws and name in groups:
             first = groups[name].isel(draw=slice(predictive_draws))

@@ -92,7 +92,7 @@ def test_unconverged_nuts_warns_with_a_remedy(capsys):
     assert "540/540" in capsys.readouterr().err
 
 
-def test_weights_repeat_rows_and_scale_the_log_likelihood():
+def test_weights_repeat_rows_in_the_posterior_and_the_log_likelihood():
     X, y = load_iris_subset()
     weight = np.arange(30) % 3
     classifier = bg.BayesianGaussianClassifier(prior=create_prior())
@@ -100,13 +100,13 @@ def test_weights_repeat_rows_and_scale_the_log_likelihood():
     result = classifier.fit(X, y, weight).sample_posterior(X, y, sample_weight=weight, **QUIET)
     np.testing.assert_allclose(result.posterior["mean"], repeated.posterior["mean"])
     draw, joint = result.posterior.isel(chain=2, draw=7), result.log_likelihood["joint"]
-    assert joint["row"].values.tolist() == np.flatnonzero(weight).tolist()
+    assert joint["row"].values.tolist() == np.arange(30).repeat(weight).tolist()
     expected = [
         stats.multivariate_normal(draw["mean"][k], draw["covariance"][k]).logpdf(x)
         + np.log(draw["class_probability"].values[k])
         for x, k in zip(X, y, strict=True)
     ]
-    np.testing.assert_allclose(joint[2, 7], (weight * expected)[weight > 0])
+    np.testing.assert_allclose(joint[2, 7], np.repeat(expected, weight))
 
 
 def test_predictive_draws_follow_the_student_t_predictives():

@@ -1,11 +1,15 @@
 """The exported DataTree, as ArviZ's functions use it."""
 
 import arviz as az
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import numpyro
 import pandas as pd
 import pytest
+import xarray as xr
 from inference_cases import QUIET, compute_closed_form, create_prior, load_iris_subset
+from numpyro.infer import MCMC, NUTS
 from scipy import stats
 
 import bayesgauss as bg
@@ -130,8 +134,6 @@ def test_loo_pit_matches_the_closed_form():
     (X, y), prior = load_iris_subset(), create_prior()
     classifier = bg.BayesianGaussianClassifier(prior=prior).fit(X, y)
     result = classifier.sample_posterior(X, y, predictive_draws=1000, **QUIET)
-    joint = result.log_likelihood["joint"].broadcast_like(result.posterior_predictive["x"])
-    result["log_likelihood"] = joint.to_dataset(name="x")
     expected = []
     for i, k in enumerate(y):
         df, center, scale = compute_closed_form(np.delete(X, i, 0), np.delete(y, i), prior, "full")[
@@ -140,6 +142,85 @@ def test_loo_pit_matches_the_closed_form():
         kappa = prior.kappa + np.sum(y == k) - 1
         expected.append(stats.t(df[k], center[k], scale[k] * np.sqrt(kappa + 1)).cdf(X[i, 0]))
     np.testing.assert_allclose(az.loo_pit(result)["x"].sel(feature=0), expected, atol=0.04)
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+def test_pit_functions_and_loo_accept_the_same_posterior(tmp_path):
+    X, y = load_iris_subset()
+    X = pd.DataFrame(X, columns=["a", "b"]).assign(c=np.tile(list("uvw"), 10))
+    weight = 1 + np.arange(30) % 2
+    classifier = bg.BayesianGaussianClassifier().fit(X, y, weight)
+    options = {"sample_weight": weight, "draws": 200, "chains": 2, **QUIET}
+    classifier.sample_posterior(X, y, predictive_draws=200, **options).to_netcdf(tmp_path / "a.nc")
+    result, plain = az.from_netcdf(tmp_path / "a.nc"), classifier.sample_posterior(X, y, **options)
+    pit = az.loo_pit(result)
+    assert pit["x"].shape == (45, 2) and pit["x_code"].shape == (45, 1)
+    assert az.loo(result).elpd == pytest.approx(az.loo(plain).elpd)
+    xr.testing.assert_allclose(
+        az.psense(result, group="likelihood"), az.psense(plain, group="likelihood")
+    )
+    for plots in (az.plot_loo_pit(result), az.plot_ppc_pit(result, method="prit_c")):
+        assert set(plots.viz["ecdf_lines"].data_vars) == {"x", "x_code"}
+    plt.close("all")
+
+
+def test_loo_counts_a_weight_as_repeated_rows():
+    (X, y), weight = load_iris_subset(), 1 + np.arange(30) % 4
+    classifier = bg.BayesianGaussianClassifier(prior=create_prior())
+    repeated = X.repeat(weight, 0), y.repeat(weight)
+    expected = az.loo(classifier.fit(*repeated).sample_posterior(*repeated, **QUIET))
+    actual = az.loo(
+        classifier.fit(X, y, weight).sample_posterior(X, y, sample_weight=weight, **QUIET)
+    )
+    np.testing.assert_allclose(
+        [actual.elpd, actual.se, actual.p], [expected.elpd, expected.se, expected.p]
+    )
+
+
+@pytest.mark.parametrize("scale", [0.3, 1.7, 1e9])
+def test_log_likelihood_sums_to_the_weighted_total(scale):
+    (X, y), weight = load_iris_subset(), scale * (1 + np.arange(30) % 4)
+    classifier = bg.BayesianGaussianClassifier(prior=create_prior()).fit(X, y, weight)
+    result = classifier.sample_posterior(X, y, sample_weight=weight, draws=2, **QUIET)
+    draw = {name: value.values[0, 0] for name, value in result.posterior.data_vars.items()}
+    expected = [
+        stats.multivariate_normal(draw["mean"][k], draw["covariance"][k]).logpdf(x)
+        + np.log(draw["class_probability"][k])
+        for x, k in zip(X, y, strict=True)
+    ]
+    actual = result.log_likelihood["joint"][0, 0].groupby("row").sum()
+    np.testing.assert_allclose(actual, weight * expected)
+
+
+def add_factor(data):
+    numpyro.factor("unlabeled", -(bg.inference.conjugate_model(data).mean ** 2).sum())
+
+
+def temper_likelihood(data):
+    numpyro.handlers.scale(bg.inference.conjugate_model, 0.5)(data)
+
+
+def add_parameter(data):
+    bg.inference.conjugate_model(data)
+    numpyro.sample("offset", numpyro.distributions.Normal())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [add_factor, temper_likelihood, add_parameter])
+def test_to_arviz_omits_the_log_likelihood_if_the_model_changed_it(model, recwarn):
+    X, y = load_iris_subset()
+    data = bg.inference.model_data(bg.BayesianGaussianClassifier().fit(X, y), X, y)
+    fixed = {"class_probability": np.ones(3) / 3}
+    kernel = NUTS(numpyro.handlers.condition(model, fixed))
+    mcmc = MCMC(kernel, num_warmup=2, num_samples=2, progress_bar=False)
+    mcmc.run(jax.random.key(0), data)
+    result = bg.inference.to_arviz(mcmc, data, fixed=fixed)
+    is_changed = model is not add_parameter
+    assert ("log_likelihood" not in result) == is_changed
+    assert any("likelihood of run differs" in str(each.message) for each in recwarn) == is_changed
+    assert "log_likelihood" in bg.inference.to_arviz(mcmc, data, fixed=fixed, log_likelihood=True)
+    with pytest.warns(UserWarning, match="cannot be checked"):
+        bg.inference.to_arviz(mcmc.get_samples(group_by_chain=True), data, fixed=fixed)
 
 
 @pytest.mark.parametrize(

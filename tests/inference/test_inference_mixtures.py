@@ -50,7 +50,7 @@ def create_sites(data, rng):
 def export_sites(sites, data, draw_count=1, **options):
     """Return a posterior in which every draw equals ``sites``."""
     samples = {name: np.repeat([[value]], draw_count, axis=1) for name, value in sites.items()}
-    return bg.inference.to_arviz(samples, data, random_state=0, **options)
+    return bg.inference.to_arviz(samples, data, log_likelihood=True, random_state=0, **options)
 
 
 def read_transform(result):
@@ -114,7 +114,7 @@ def test_the_mixture_likelihood_matches_scipy(general_case):
     joint = np.log(densities * sites["class_probability"]) + log_jacobian[:, None]
     np.testing.assert_allclose(bg.inference.joint_log_proba(result, X)[0, 0], joint)
     expected = weight * joint[range(120), y]
-    np.testing.assert_allclose(result.log_likelihood["joint"][0, 0], expected)
+    np.testing.assert_allclose(result.log_likelihood["joint"][0, 0].groupby("row").sum(), expected)
     # The model's density is that of transformed, standardised values.
     constant = weight @ (~np.isnan(X) @ np.log(data.unit) - log_jacobian)
     assert sum(factors.values()) == pytest.approx(expected.sum() + constant)

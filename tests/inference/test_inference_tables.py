@@ -195,9 +195,9 @@ def test_unlabeled_rows_are_summed_over_classes():
         expected.sum() + weight.sum() * np.log(data.unit).sum()
     )
     samples = {name: value[None, None] for name, value in values.items()}
-    result = bg.inference.to_arviz(samples, data, predictive_draws=1)
-    np.testing.assert_allclose(result.log_likelihood["joint"][0, 0], expected)
-    np.testing.assert_array_equal(result.constant_data["y"], labels)
+    result = bg.inference.to_arviz(samples, data, log_likelihood=True, predictive_draws=1)
+    np.testing.assert_allclose(result.log_likelihood["joint"][0, 0].groupby("row").sum(), expected)
+    np.testing.assert_array_equal(result.constant_data["y"].drop_duplicates("row"), labels)
     assert np.isfinite(result.posterior_predictive["x"]).all()
 
 
