@@ -13,6 +13,7 @@ from .estimators.maximum_likelihood import GaussianClassifier as GaussianClassif
 from .estimators.mixture import BayesianMixtureClassifier as BayesianMixtureClassifier
 from .evaluation.comparison import compare as compare
 from .evaluation.importance import feature_importance as feature_importance
+from .evaluation.predictive_density import loo as loo
 from .evaluation.sensitivity import prior_sensitivity as prior_sensitivity
 from .fitting.tuning.pure_search import automatic_prior as automatic_prior
 from .functional import class_statistics as class_statistics

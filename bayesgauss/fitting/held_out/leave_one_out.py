@@ -130,6 +130,12 @@ def _remove_rows(statistics: ClassStatistics, rows: LabeledRows) -> ClassStatist
     return dataclasses.replace(rest, maximum=np.where(is_varying, rest.maximum, rest.minimum))
 
 
+def count_refits(row_count: int, refit_cost: float, max_refit_count: int | None) -> int:
+    """Return the number of folds for rows whose refit takes ``refit_cost`` multiplications."""
+    affordable_count = max(FOLD_COUNT, int(_MAX_REFIT_COST / refit_cost))
+    return min(row_count, affordable_count, max_refit_count or _MAX_REFIT_COUNT)
+
+
 def score_without_rows(
     member: Member,
     rows: LabeledRows,
@@ -159,8 +165,7 @@ def score_without_rows(
     indices = np.flatnonzero(needs_refit)
     indices = indices[np.argsort(rows.labels[indices], kind="stable")]
     refit_cost = 3 * statistics.scatter.size * statistics.scatter[0].size ** 0.5
-    affordable_count = max(FOLD_COUNT, int(_MAX_REFIT_COST / refit_cost))
-    fold_count = min(len(indices), affordable_count, max_refit_count or _MAX_REFIT_COUNT)
+    fold_count = count_refits(len(indices), refit_cost, max_refit_count)
     for fold in (indices[first::fold_count] for first in range(fold_count)):
         rest = _remove_rows(statistics, select_rows(mapped, fold))
         refitted = member.copy_with(statistics=rest, features=None, level_count=None)

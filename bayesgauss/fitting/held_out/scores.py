@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Float, Integer
+from scipy.special import log_softmax, logsumexp
 
 from bayesgauss.core.conjugate import compute_log_class_weight
 from bayesgauss.core.leave_one_out import subtract_weight
@@ -20,12 +21,13 @@ from bayesgauss.core.scoring import (
     compute_observed_fraction,
     interpolate_temperature,
 )
+from bayesgauss.core.shrinkage import Shrinkage
 from bayesgauss.core.structure import replace_zeros
 from bayesgauss.data.labels import FOLD_COUNT
 from bayesgauss.data.rows import LabeledRows, fill_with_medians, select_rows
 from bayesgauss.data.schema import Table
 from bayesgauss.fitting.held_out.calibration import CalibrationRows, fit_temperature, fit_weights
-from bayesgauss.fitting.held_out.leave_one_out import score_without_rows
+from bayesgauss.fitting.held_out.leave_one_out import count_refits, score_without_rows
 from bayesgauss.fitting.latent.learner import Learner
 from bayesgauss.fitting.summaries.sample import TrainingSample
 from bayesgauss.model.member import Member
@@ -181,7 +183,18 @@ class HeldOut:
         """Return each class's "log_density", or in a column of one the least "outlier_score".
 
         ``masked`` holds variants of the rows with further missing values; by default, the rows.
+        Log-densities are relative to each row's largest.
         """
+        scores = self._score_unnormalized(member, indices, output, masked)
+        return _normalize_scores(scores) if output == "log_density" else scores
+
+    def _score_unnormalized(
+        self,
+        member: Member,
+        indices: Indices,
+        output: str = "log_density",
+        masked: Float[np.ndarray, "V n D"] | None = None,
+    ) -> Float[np.ndarray, "V n K"]:
         rows = self.select_rows(indices)
         class_count = len(self.sample.class_weight)
         masked = rows.values[None] if masked is None else masked
@@ -194,9 +207,7 @@ class HeldOut:
             else:
                 table = Table(X.reshape(-1, X.shape[2]), self.sample.schema)
                 scores = score_under_member(fitted, table, output).reshape(*X.shape[:2], -1)
-            return (
-                _normalize_scores(scores) if output == "log_density" else scores.min(-1)[..., None]
-            )
+            return scores if output == "log_density" else scores.min(-1)[..., None]
 
         if self.has_closed_form(member):
             return score_rows(member, np.arange(len(indices)))
@@ -251,16 +262,53 @@ class HeldOut:
             for index, member in enumerate(model.members)
         )
 
-    def predict_logits(
-        self, model: Model, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None
-    ) -> Float[np.ndarray, "V K n"]:
-        """Return what the model's discriminants would be without each row."""
+    def _compute_log_class_weight(
+        self, model: Model, indices: Indices
+    ) -> Float[np.ndarray, "#n K"]:
+        """Return the unnormalised log class priors without each row."""
         by_fold = model.is_stack or not self.leaves_one_out(model.members[0])
         count = self.count_remaining(indices, by_fold)
         log_weight = compute_log_class_weight(count, model.members[0].method, model.class_prior)
         # A row that was the only support of every possible class leaves the fitted priors.
         is_possible = np.isfinite(log_weight).any(-1, keepdims=True)
-        log_weight = np.atleast_2d(np.where(is_possible, log_weight, model.discriminant.log_prior))
+        return np.atleast_2d(np.where(is_possible, log_weight, model.discriminant.log_prior))
+
+    def compute_log_marginal(self, model: Model, indices: Indices) -> Float[np.ndarray, " n"]:
+        """Return log p(x) without each row, in the data's units, under the first member."""
+        log_prior = log_softmax(self._compute_log_class_weight(model, indices), -1)
+        member = model.members[0]
+        # The closed form keeps the automatic prior's diagonal target, which every row contributed
+        # to. That nearly cancels between classes, but adds about D/N to a row's log-density.
+        if self.leaves_one_out(member) and isinstance(member.prior, Shrinkage):
+            scores = self._score_by_refitting(member, indices)
+        else:
+            scores = self._score_unnormalized(member, indices)[0]
+        return logsumexp(log_prior + scores, -1)
+
+    def _score_by_refitting(self, member: Member, indices: Indices) -> Float[np.ndarray, "n K"]:
+        """Return log-densities from a refit for each row, or past a cost limit for each fold."""
+        sample = self.sample
+        statistics = member.statistics
+        matrices = statistics.scatter if statistics.factor is None else statistics.factor
+        refit_cost = matrices[0].size * (len(sample.removed) + statistics.mean.size)
+        max_refit_count = FOLD_COUNT if member.latent else self.max_refit_count  # EM iterates
+        fold_count = count_refits(len(indices), refit_cost, max_refit_count)
+        scores = np.empty((len(indices), len(sample.class_weight)))
+        for fold in range(fold_count):
+            selected = indices[fold::fold_count]
+            weight = sample.rows.weights.copy()
+            weight[selected] -= sample.removed[selected]
+            remaining = dataclasses.replace(sample, rows=sample.rows._replace(weight=weight))
+            table = Table(sample.rows.values[selected], sample.schema)
+            refitted = Learner(remaining).fit_member(member)
+            scores[fold::fold_count] = score_under_member(refitted, table, "log_density")
+        return scores
+
+    def predict_logits(
+        self, model: Model, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None
+    ) -> Float[np.ndarray, "V K n"]:
+        """Return what the model's discriminants would be without each row."""
+        log_weight = self._compute_log_class_weight(model, indices)
         variants = self.score_model(model, indices, masked).mT
         min_ratio = model.min_likelihood_ratio
         return (
