@@ -11,34 +11,50 @@ from bayesgauss.inference.scoring import Scores
 PER_CLASS = ("probability", "mean_probability", "lower", "upper", "best_probability")
 PER_ROW = ("entropy", "aleatoric_entropy", "mutual_information")
 _MIN_LOG_ODDS = -746  # its exponential is zero, and its product with zero is not NaN
+_MIN_NORMAL_LOG_ODDS = -50  # negligible, and the exponential is slow where it underflows
 _SHIFT_TOLERANCE = 1e-3  # of the mean probability
 _MAX_SHIFT_STEPS = 200
+
+
+def _evaluate_shift(
+    scores: Scores, shift: Float[np.ndarray, "K N"], proba: Float[np.ndarray, "K N"]
+) -> tuple[Float[np.ndarray, " N"], Float[np.ndarray, "K N"]]:
+    """Return a convex function that the right ``shift`` minimises, and the mean probabilities."""
+    odds = scores + shift[..., None]
+    largest = odds.max(0)
+    odds -= largest
+    np.exp(np.maximum(odds, _MIN_NORMAL_LOG_ODDS, out=odds), out=odds)
+    total = odds.sum(0)
+    objective = (largest + np.log(total)).mean(1) - np.vecdot(proba, shift, axis=0)
+    return objective, np.vecdot(odds, 1 / total) / odds.shape[2]
 
 
 def shift_draws(scores: Scores, proba: Float[np.ndarray, "K N"]) -> Scores:
     """Add to each class's scores, in place, what makes each row's mean probability ``proba``.
 
-    It is Sinkhorn's iteration. Widely spread draws respond little to a step, so steps grow while
-    they keep their direction.
+    It is Sinkhorn's iteration. Widely spread draws respond little to a step, so a class's steps
+    grow while they keep their direction. A step that overshoots is rejected.
     """
-    rows = np.arange(proba.shape[1])
+    scores -= scores.max(0)
+    shift = np.zeros_like(proba)
     gain = np.ones_like(proba)
-    previous = np.zeros_like(proba)
+    offset = _SHIFT_TOLERANCE / len(proba)  # so that negligible probabilities need not match
+    objective, mean = _evaluate_shift(scores, shift, proba)
     for _ in range(_MAX_SHIFT_STEPS):
-        odds = scores[:, rows]
-        odds -= odds.max(0)
-        np.exp(odds, out=odds)
-        mean = np.vecdot(odds, 1 / odds.sum(0)) / odds.shape[2]
-        is_unmatched = np.abs(mean - proba[:, rows]).max(0) > _SHIFT_TOLERANCE
-        if not len(rows := rows[is_unmatched]):
+        if not len(rows := np.flatnonzero(np.abs(mean - proba).max(0) > _SHIFT_TOLERANCE)):
             break
-        offset = _SHIFT_TOLERANCE / len(proba)  # so that negligible probabilities need not match
-        step = np.log((proba[:, rows] + offset) / (mean[:, is_unmatched] + offset))
-        is_repeated = step * previous[:, rows] > 0
-        gain[:, rows] = np.maximum(gain[:, rows] * np.where(is_repeated, 1.5, 0.4), 1)
-        previous[:, rows] = step
-        scores[:, rows] += (gain[:, rows] * step)[..., None]
-    return scores
+        target = proba[:, rows]
+        step = np.log((target + offset) / (mean[:, rows] + offset))
+        trial = shift[:, rows] + gain[:, rows] * step
+        trial_objective, trial_mean = _evaluate_shift(scores[:, rows], trial, target)
+        is_accepted = trial_objective < objective[rows]
+        growth = np.where(step * (target - trial_mean) > 0, np.where(is_accepted, 2, 1), 0.3)
+        gain[:, rows] *= growth
+        accepted = rows[is_accepted]
+        shift[:, accepted] = trial[:, is_accepted]
+        objective[accepted] = trial_objective[is_accepted]
+        mean[:, accepted] = trial_mean[:, is_accepted]
+    return np.add(scores, shift[..., None], out=scores)
 
 
 def _compute_quantiles(values: Scores, levels: Float[np.ndarray, " Q"]) -> np.ndarray:

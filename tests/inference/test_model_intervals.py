@@ -7,6 +7,7 @@ from oracles import assert_same, insert_missing_values, simulate_gaussian_data
 from scipy import special, stats
 
 import bayesgauss as bg
+from bayesgauss.inference.draw_summaries import shift_draws
 
 CLASSIFIERS = [
     bg.GaussianClassifier,
@@ -144,3 +145,14 @@ def test_invalid_arguments_raise(iris):
         bg.uncertainty(model, [[np.inf, 1, 1, 1]])
     with pytest.raises(ValueError, match="not fitted"):
         bg.uncertainty(bg.GaussianClassifier(), iris[0])
+
+
+@pytest.mark.parametrize("spread", [0.1, 30, 3000])
+@pytest.mark.parametrize("class_count", [2, 30])
+def test_shift_reaches_any_probabilities_from_any_spread(class_count, spread):
+    rng = np.random.default_rng(0)
+    scores = spread * (
+        rng.normal(size=(class_count, 8, 1000)) + 5 * rng.normal(size=(class_count, 8, 1))
+    )
+    proba = rng.dirichlet(np.full(class_count, 0.1), 8).T
+    assert_same(special.softmax(shift_draws(scores, proba), 0).mean(2), proba, 0.003)
