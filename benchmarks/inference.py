@@ -50,7 +50,7 @@ def time_first_calls(model: str, method: str) -> dict[str, float]:
     return measure_cpu_seconds(sample, 5 if method == "exact" else 1)
 
 
-def benchmark_startup():
+def benchmark_startup(**_):
     cases = [("conjugate", "exact")]
     cases += [(model, "nuts") for model in ("conjugate", "hierarchical", "student_t")]
     with ProcessPoolExecutor(
@@ -78,7 +78,7 @@ def measure_per_row_ess_rate(rows, prior) -> float:
     return compute_min_ess(posterior) / seconds
 
 
-def benchmark_sampling():
+def benchmark_sampling(**_):
     standardized = (X - X.mean(0)) / X.std(0)
     classifier = bg.BayesianGaussianClassifier().fit(standardized, y)
     baseline = measure_per_row_ess_rate(standardized, classifier.prior_)
@@ -95,7 +95,54 @@ def benchmark_sampling():
     print_table("Minimum bulk ESS per second; our time includes warm-up and export", rows)
 
 
-def benchmark_row_scaling():
+def measure_nuts_draw_rate(data, warmup: int = 60, draw_count: int = 40) -> dict[str, float]:
+    """Time a few draws of one chain, excluding compilation and warm-up.
+
+    The coordinates are already nearly standard normal, so the short warm-up adapts the step alone.
+    """
+    with jax.enable_x64(True):
+        kernel = NUTS(bg.inference.conjugate_model, adapt_mass_matrix=False)
+        state = jax.jit(lambda key: kernel.init(key, warmup, model_args=(data,)))(jax.random.key(0))
+        step = jax.jit(lambda state: kernel.sample(state, (data,), {}))
+        for _ in range(warmup):
+            state = jax.block_until_ready(step(state))
+        start = time.process_time()
+        step_count = 0
+        for _ in range(draw_count):
+            state = step(state)
+            step_count += int(state.num_steps)
+    seconds = time.process_time() - start
+    return {"CPU seconds": seconds, "ESS": draw_count, "leapfrog steps": step_count / draw_count}
+
+
+def benchmark_gibbs(data: Path | None):
+    """Compare the samplers on sonar with 10% missing. A full NUTS run takes 15 minutes."""
+    if data is None:
+        print("Pass --data, a directory that contains sonar.npz.")
+        return
+    with np.load(data / "sonar.npz") as arrays:
+        X, y = arrays["X"], arrays["y"]
+    X = np.where(np.random.default_rng(0).random(X.shape) < 0.1, np.nan, X)
+    classifier = bg.BayesianGaussianClassifier().fit(X, y)
+    sample = partial(classifier.sample_posterior, X, y, method="gibbs", **SAMPLING_OPTIONS)
+    seconds, result = time_call(sample, time.process_time)
+    rows = {
+        "Gibbs: the whole call, minimum bulk ESS": {
+            "CPU seconds": seconds,
+            "ESS": compute_min_ess(result),
+        },
+        "NUTS: draws alone, each counted as independent": measure_nuts_draw_rate(
+            bg.inference.model_data(classifier, X, y)
+        ),
+    }
+    for row in rows.values():
+        row["ESS/s"] = row["ESS"] / row["CPU seconds"]
+    gibbs, nuts = rows.values()
+    gibbs["× NUTS"] = gibbs["ESS/s"] / nuts["ESS/s"]
+    print_table("Sonar with 10% of values missing", rows)
+
+
+def benchmark_row_scaling(**_):
     source, rows = bg.GaussianClassifier().fit(X, y), {}
     for row_count in (1000, 1_000_000):
         classifier = bg.BayesianGaussianClassifier().fit(*source.sample(row_count, random_state=0))
@@ -116,7 +163,7 @@ def sample_posterior_and_rows(row_count: int):
     return result, classifier.sample(row_count, random_state=0)[0]
 
 
-def benchmark_scoring():
+def benchmark_scoring(**_):
     result, rows = sample_posterior_and_rows(2000)
     draws = [result.posterior[name].values[0] for name in VARIABLE_NAMES]
 
@@ -140,7 +187,7 @@ def benchmark_scoring():
     print_table("2,000 rows under 1,000 draws, in CPU seconds", {"joint_log_proba": row})
 
 
-def benchmark_uncertainty():
+def benchmark_uncertainty(**_):
     result, rows = sample_posterior_and_rows(100_000)
     process = psutil.Process()
     initial_mb = process.memory_info().rss / 1e6
@@ -159,7 +206,7 @@ def benchmark_uncertainty():
     print_table("uncertainty under 1,000 draws, in CPU seconds", table)
 
 
-def benchmark_calibration():
+def benchmark_calibration(**_):
     tests, rows = runpy.run_path(str(CALIBRATION_TESTS)), {}
     for model, method in tests["CASES"]:
         p_values, coverage = tests["run_calibration"](model, method, 500)
@@ -172,12 +219,15 @@ def main() -> None:
     sections = [
         benchmark_startup,
         benchmark_sampling,
+        benchmark_gibbs,
         benchmark_row_scaling,
         benchmark_scoring,
         benchmark_uncertainty,
         benchmark_calibration,
     ]
-    run_sections(argparse.ArgumentParser(description=__doc__), sections)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a directory that contains sonar.npz")
+    run_sections(parser, sections)
 
 
 if __name__ == "__main__":

@@ -57,15 +57,19 @@ class PosteriorClassifier(BaseClassifier):
             The training rows. They add the pointwise log-likelihood. They are required by the
             Student-t model, and if the fit had components, a finite ``tail_df``, missing values or
             unlabelled rows.
-        method : {"auto", "exact", "nuts"}
-            "auto" takes independent, exact draws where there is a closed form, and NUTS otherwise.
+        method : {"auto", "exact", "gibbs", "nuts"}
+            "auto" takes independent, exact draws where there is a closed form. After a fit with
+            latent variables it runs a Gibbs sampler, which needs the conjugate model, integer
+            weights and no groups. Otherwise it runs NUTS.
         model : {"conjugate", "hierarchical", "student_t"}
             This classifier's own model; one that learns a shared scale and how strongly classes
             shrink to it; or one with heavy tails, for data with outliers.
         draws, chains : int
             Draws per chain, and the number of chains.
-        warmup, target_accept, progress_bar
-            NUTS only: adaptation steps per chain, their target, and whether to show progress.
+        warmup, progress_bar
+            Gibbs and NUTS only: the steps that each chain discards, and whether to show progress.
+        target_accept : float
+            NUTS only: the acceptance rate that its warm-up adapts to.
         predictive_draws : int
             Replicate the training rows from this many draws of each chain, and of the prior.
         log_likelihood : bool

@@ -234,7 +234,7 @@ def _create_hyperprior(model: Member) -> NIW:
     )
 
 
-def _create_row_blocks(
+def create_row_blocks(
     rows: LabeledRows, levels: Integer[np.ndarray, "N J"] | None, component_sizes: Sizes
 ) -> RowBlocks:
     """Arrange standardised ``rows``, of which either all or none are labelled."""
@@ -263,6 +263,12 @@ def _create_row_blocks(
     )
 
 
+def find_latent_rows(data: ModelData, rows: LabeledRows) -> Bool[np.ndarray, " N"]:
+    """Return the mask of the standardised ``rows`` that have a latent variable."""
+    is_gaussian = data.matrix_name == "covariance" and data.component_sizes is None
+    return (rows.labels == len(data.count)) | np.isnan(rows.values).any(1) | (not is_gaussian)
+
+
 def _add_rows(data: ModelData, source: Source, rows: LabeledRows) -> ModelData:
     """Replace expected statistics by the rows with latent variables, and statistics of the rest."""
     categorical = source.schema.features
@@ -271,15 +277,14 @@ def _add_rows(data: ModelData, source: Source, rows: LabeledRows) -> ModelData:
     standardized = rows._replace(values=data.standardise(rows.values))
     is_labeled = rows.labels < class_count
     is_complete = ~np.isnan(standardized.values).any(1)
-    is_gaussian = data.matrix_name == "covariance" and data.component_sizes is None
-    is_summarized = is_labeled & is_complete & is_gaussian
+    is_summarized = ~find_latent_rows(data, standardized)
     statistics = None
-    if is_gaussian and len(data.unit):
+    if is_summarized.any() and len(data.unit):
         summarized = select_rows(standardized, np.flatnonzero(is_summarized))
         statistics = accumulate_statistics(summarized, class_count, data.covariance_type)
     group = np.where(is_summarized, -1, 2 * is_labeled + is_complete)
     blocks = tuple(
-        _create_row_blocks(
+        create_row_blocks(
             select_rows(standardized, indices),
             None if levels is None else levels[indices],
             data.component_sizes or (1,) * class_count,

@@ -27,7 +27,7 @@ from bayesgauss.inference.simplex import normalize_segments
 from bayesgauss.inference.sites import Draws, Sites, compute_in_blocks
 
 
-def _sample_sites(
+def sample_sites(
     data: ModelData, niw: Posterior, wishart: InverseWishart, size: int, rng: np.random.Generator
 ) -> Sites:
     """Draw the sample sites of ``data.model`` ``size`` times, ancestrally from ``wishart``.
@@ -62,7 +62,7 @@ def _sample_in_blocks[Key](
 ) -> dict[Key, np.ndarray]:
     def sample_block(block: slice) -> dict[Key, np.ndarray]:
         rng = np.random.default_rng([seed, block.start])
-        return convert(_sample_sites(data, niw, wishart, block.stop - block.start, rng), data)
+        return convert(sample_sites(data, niw, wishart, block.stop - block.start, rng), data)
 
     return compute_in_blocks(sample_block, draw_count, data.elements_per_draw)
 

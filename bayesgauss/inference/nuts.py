@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import attrgetter
@@ -13,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Bool, Float
-from numpyro import diagnostics, handlers
+from jaxtyping import Float
+from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.initialization import init_to_feasible
@@ -30,7 +29,6 @@ from bayesgauss.backend.compilation import (
     get_signature,
     run_on_device,
 )
-from bayesgauss.data.rows import split_rows
 from bayesgauss.execution.threads import run_tasks
 from bayesgauss.inference.data import ModelData
 from bayesgauss.inference.export import convert_sample_stats
@@ -40,8 +38,6 @@ from bayesgauss.inference.relabeling import relabel_components
 from bayesgauss.inference.sites import Draws, label_group
 
 _STEPS_PER_CALL = 25  # between updates of the progress bar, and checks for an interrupt
-MAX_R_HAT = 1.01
-MIN_ESS_PER_CHAIN = 100
 _RECORDED_FIELDS = (
     "accept_prob",
     "adapt_state.step_size",
@@ -54,10 +50,6 @@ _RECORDED_FIELDS = (
 
 type _Record = dict[str, Array]
 type _SiteShapes = tuple[tuple[str, tuple[int, ...]], ...]
-
-
-class SamplingWarning(UserWarning):
-    """A NUTS run diverged, has not converged, or has a low effective sample size."""
 
 
 def _create_origin(data: ModelData) -> dict[str, Array]:
@@ -193,41 +185,3 @@ def run_nuts(
                     run[key] = np.empty((chains, draws, *value.shape[1:]), value.dtype)
                 run[key][:, start : start + step_count] = [part[key] for part in parts]
     return run
-
-
-def warn_if_unreliable(
-    quantities: Float[np.ndarray, "chain draw size"],
-    is_divergent: Bool[np.ndarray, "chain draw"],
-    is_mixture: bool,
-) -> None:
-    """Warn of divergences, of chains that disagree, and of too few effective draws."""
-    chains, draws, size = quantities.shape
-    r_hat = 1.0
-    ess = float(draws * chains)
-    for block in split_rows(size, chains * draws) if draws >= 4 else ():
-        part = quantities[:, :, block]
-        with np.errstate(invalid="ignore", divide="ignore"):  # a stuck chain gives NaN
-            r_hat = np.maximum(r_hat, diagnostics.split_gelman_rubin(part).max())
-            sizes = diagnostics.effective_sample_size(part)
-        # Strongly anticorrelated draws, which are better than independent ones, come out negative.
-        ess = np.minimum(ess, np.where(sizes < 0, np.inf, sizes).min())
-
-    problems = []
-    if divergent := is_divergent.sum():
-        problems.append(
-            f"{divergent} of {chains * draws} NUTS transitions diverged, so the draws may be "
-            "biased. Raise target_accept towards 0.99, or use a stronger prior."
-        )
-    if not r_hat <= MAX_R_HAT:
-        problems.append(
-            f"The largest R-hat is {r_hat:.3f}, above {MAX_R_HAT}: the chains have not mixed. "
-            "Raise warmup and draws."
-        )
-    if not ess >= MIN_ESS_PER_CHAIN * chains:
-        problems.append(
-            f"The minimum effective sample size is {ess:.0f}, below {MIN_ESS_PER_CHAIN} per chain, "
-            "so intervals are imprecise. Raise draws."
-        )
-    note = " A mixture with more components than the rows support mixes poorly: lower n_components."
-    for problem in problems:
-        warnings.warn(problem + note if is_mixture else problem, SamplingWarning, stacklevel=4)

@@ -4,34 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from bayesgauss.data.arguments import create_seed, validate_integer, validate_probability
-from bayesgauss.data.rows import select_rows
 from bayesgauss.execution.threads import limit_blas_threads
 from bayesgauss.fitting.result import FitResult
-from bayesgauss.inference.checks import compute_pointwise_log_likelihood
 from bayesgauss.inference.data import (
     ModelData,
     create_model_data,
     describe_latent_variables,
 )
-from bayesgauss.inference.draws import read_parameters
+from bayesgauss.inference.diagnostics import warn_if_unreliable
 from bayesgauss.inference.exact import sample_exact_posterior
-from bayesgauss.inference.export import (
-    create_constant_group,
-    create_parameter_group,
-)
-from bayesgauss.inference.sites import (
-    Draws,
-    RandomState,
-    select_group,
-)
+from bayesgauss.inference.sites import RandomState
 from bayesgauss.inference.tree import create_tree, split_chains, validate_request
 
-METHODS = ("auto", "exact", "nuts")
-_DIAGNOSED_ROW_COUNT = 64
+METHODS = ("auto", "exact", "gibbs", "nuts")
 
 
 def sample_posterior(
@@ -59,47 +47,53 @@ def sample_posterior(
     if method not in METHODS:
         raise ValueError(f"method is {method!r}. Choose one of {list(METHODS)}.")
     data = create_model_data(result, X, y, sample_weight, model)
-    subject = (
-        describe_latent_variables(result, model) if model == "conjugate" else f"The {model} model"
-    )
-    if method == "exact" and subject:
-        raise ValueError(f"{subject} has no closed-form posterior to draw from. Use method='nuts'.")
-    method = "nuts" if method == "nuts" or subject else "exact"
-    validate_request(
-        data, chains, draws, method == "nuts", log_likelihood, predictive_draws, max_gb
-    )
+    method = _choose_method(method, result, data)
+    validate_request(data, chains, draws, method, log_likelihood, predictive_draws, max_gb)
 
     seed, export_seed = np.random.SeedSequence(create_seed(random_state)).generate_state(2).tolist()
     if method == "nuts":
-        from bayesgauss.inference.nuts import run_nuts, warn_if_unreliable  # imports JAX
+        from bayesgauss.inference.nuts import run_nuts  # imports JAX
 
         run = run_nuts(data, chains, draws, int(warmup), float(target_accept), seed, progress_bar)
-        warn_if_unreliable(
-            _pop_diagnosed_quantities(run, data),
-            run["sample_stats", "diverging"],
-            data.component_sizes is not None,
-        )
+        warn_if_unreliable(run, run.pop(("position", "z")), data)
+    elif method == "gibbs":
+        from bayesgauss.inference.gibbs import run_gibbs  # imports scikit-learn's clustering
+
+        with limit_blas_threads():
+            run = run_gibbs(data, int(chains), int(draws), int(warmup), seed, progress_bar)
+        warn_if_unreliable(run, None, data)
     else:
         with limit_blas_threads():
             run = split_chains(sample_exact_posterior(data, chains * draws, seed), chains)
     return create_tree(data, run, {}, method, log_likelihood, predictive_draws, export_seed)
 
 
-def _pop_diagnosed_quantities(run: Draws, data: ModelData) -> Float[np.ndarray, "chain draw size"]:
-    """Remove the sampler's coordinates from ``run``, and return the quantities to diagnose.
-
-    They are those coordinates, except for a mixture. There they are invariant to label switching:
-    the scalar parameters, and the log-likelihood of evenly spaced training rows.
-    """
-    position = run.pop(("position", "z"))
-    posterior = select_group(run, "posterior")
-    if data.component_sizes is None:
-        return position
+def _describe_nuts_requirement(result: FitResult, data: ModelData) -> str | None:
+    """Return why a Gibbs sampler would not be exact, as a sentence's subject; None if it would."""
+    if data.model != "conjugate":
+        return f"The {data.model} model"
     assert data.source is not None and data.source.rows is not None
-    rows = data.source.rows
-    order = np.argsort(rows.labels, kind="stable")
-    rows = select_rows(rows, order[:: -(-len(order) // _DIAGNOSED_ROW_COUNT)])
-    groups = create_parameter_group(posterior, data), create_constant_group(data, {})
-    pointwise = compute_pointwise_log_likelihood(read_parameters(*groups), rows)
-    scalars = [value[..., None] for value in posterior.values() if value.ndim == 2]
-    return np.concatenate([pointwise.reshape(*position.shape[:2], -1), *scalars], axis=2)
+    if result.summary.design_effect != 1:
+        return "A fit with groups, whose rows count for a fraction each,"
+    if (data.source.rows.weights % 1).any():
+        return "A fit with a fractional sample_weight"
+    if not data.proper and result.best_member.latent & {"component", "label"}:
+        return "An improper prior, under which a sweep may leave a Gaussian too few rows,"
+    return None
+
+
+def _choose_method(method: str, result: FitResult, data: ModelData) -> str:
+    """Return the sampler to run. Raise ``ValueError`` if ``method`` does not apply."""
+    subject = describe_latent_variables(result, data.model)
+    if method == "nuts":
+        return method
+    if data.model == "conjugate" and subject is None:
+        return "exact"  # which is a Gibbs sampler with nothing latent to draw
+    requirement = _describe_nuts_requirement(result, data)
+    if method == "exact":
+        subject = subject if data.model == "conjugate" else requirement
+        remedy = "method='nuts'" if requirement else "method='gibbs' or method='nuts'"
+        raise ValueError(f"{subject} has no closed-form posterior to draw from. Use {remedy}.")
+    if method == "gibbs" and requirement:
+        raise ValueError(f"{requirement} has no exact Gibbs sampler. Use method='nuts'.")
+    return "nuts" if requirement else "gibbs"

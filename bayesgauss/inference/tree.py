@@ -132,7 +132,7 @@ def to_arviz(
     chains, draws = np.shape(samples[first])[:2]
     if log_likelihood is None:
         log_likelihood = _should_export_log_likelihood(run, data, constants)
-    validate_request(data, chains, draws, False, log_likelihood, predictive_draws, max_gb)
+    validate_request(data, chains, draws, "numpyro", log_likelihood, predictive_draws, max_gb)
 
     sites = {name: np.asarray(value) for name, value in samples.items() if name not in constants}
     sites = _convert_samples(sites, data, chains)
@@ -190,7 +190,7 @@ def validate_request(
     data: ModelData,
     chains: int,
     draws: int,
-    nuts: bool,
+    method: str,
     log_likelihood: bool,
     predictive_draws: int,
     max_gb: float | None,
@@ -207,16 +207,25 @@ def validate_request(
     draws = int(draws)
     per_draw = data.elements_per_draw
     simpler = ", fewer features, or a simpler covariance_type"
-    # NUTS keeps its own coordinates too, and holds a few dozen states and draws of each chain.
-    stored_draws = (chains + 1) * draws + (chains * (draws // 2 + 100) if nuts else 0)
+    # The diagnostics copy the draws' free elements, and each chain holds a few dozen states.
+    is_markov_chain = method in ("gibbs", "nuts")
+    stored_draws = (chains + 1) * draws + (chains * (draws // 2 + 100) if is_markov_chain else 0)
     gradient_size = sum(
         b.components.shape[1] * (4 * b.values.size + b.weight.size * (b.max_missing + 2) ** 3)
+        for b in data.blocks
+    )
+    # A sweep holds a few copies of each repeated row, and of its conditional covariance.
+    sweep_size = sum(
+        4 * b.components.shape[1] * b.weight.sum() * (2 * len(data.unit) + b.max_missing**2 + 1)
         for b in data.blocks
     )
     element_counts = {
         ("the draws", f"Use fewer draws or chains{simpler}"): stored_draws * per_draw,
         ("the gradient over rows", "Use fewer chains or rows, or drop incomplete columns"): (
-            chains * gradient_size if nuts else 0
+            chains * gradient_size if method == "nuts" else 0
+        ),
+        ("the rows' latent variables", "Use fewer chains, or method='nuts' for large weights"): (
+            chains * sweep_size if method == "gibbs" else 0
         ),
         ("the pointwise log-likelihood", "Pass log_likelihood=False, or use fewer draws"): (
             row_count * chains * draws if log_likelihood else 0
