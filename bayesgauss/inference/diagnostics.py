@@ -61,17 +61,19 @@ def _compute_diagnostics(quantities: _Quantities) -> tuple[float, float]:
     return np.max(r_hat), np.min(ess)
 
 
-def warn_if_unreliable(run: Draws, position: _Quantities | None, data: ModelData) -> None:
+def warn_if_unreliable(run: Draws, data: ModelData) -> None:
     """Warn of divergences, of chains that disagree, and of too few effective draws.
 
-    It diagnoses NUTS's ``position``, or else the parameters. For a mixture it diagnoses quantities
+    It diagnoses NUTS's coordinates, or else the parameters. For a mixture it diagnoses quantities
     that are invariant to label switching.
     """
     posterior = select_group(run, "posterior")
     if data.component_sizes is not None:
         quantities = _compute_invariant_quantities(posterior, data)
+    elif ("position", "z") in run:
+        quantities = run["position", "z"]
     else:
-        quantities = _flatten_parameters(posterior, data) if position is None else position
+        quantities = _flatten_parameters(posterior, data)
     chains, draws, _ = quantities.shape
     r_hat, ess = _compute_diagnostics(quantities)
 

@@ -55,17 +55,19 @@ def sample_posterior(
         from bayesgauss.inference.nuts import run_nuts  # imports JAX
 
         run = run_nuts(data, chains, draws, int(warmup), float(target_accept), seed, progress_bar)
-        warn_if_unreliable(run, run.pop(("position", "z")), data)
     elif method == "gibbs":
         from bayesgauss.inference.gibbs import run_gibbs  # imports scikit-learn's clustering
 
         with limit_blas_threads():
             run = run_gibbs(data, int(chains), int(draws), int(warmup), seed, progress_bar)
-        warn_if_unreliable(run, None, data)
     else:
         with limit_blas_threads():
             run = split_chains(sample_exact_posterior(data, chains * draws, seed), chains)
-    return create_tree(data, run, {}, method, log_likelihood, predictive_draws, export_seed)
+    tree = create_tree(data, run, {}, method, log_likelihood, predictive_draws, export_seed)
+    if method != "exact":
+        # Last, because ArviZ registers JAX as a lazy module, which the backend would then load.
+        warn_if_unreliable(run, data)
+    return tree
 
 
 def _describe_nuts_requirement(result: FitResult, data: ModelData) -> str | None:

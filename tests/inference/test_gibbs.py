@@ -32,9 +32,8 @@ def create_case(latent, covariance_type="full", **options):
     options = {"prior": PRIOR, "calibrate": False} | options
     if "component" in latent:
         X[:, 1] += 5 * (y == 0) * (np.arange(60) < 26)
-        X, y = (
-            each[(y == 0) | (np.arange(60) < 36)] for each in (X, y)
-        )  # too few to split class 1
+        is_kept = (y == 0) | (np.arange(60) < 36)  # class 1 has too few rows to split
+        X, y = X[is_kept], y[is_kept]
     if "missing" in latent:
         X[rng.random(X.shape) < 0.25] = np.nan
     if "level" in latent:

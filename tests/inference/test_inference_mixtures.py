@@ -178,8 +178,7 @@ def test_a_stack_names_best_estimator():
     stack = bg.AutoGaussianClassifier().fit(X, y)
     with pytest.raises(ValueError, match="best_estimator_"):
         bg.inference.model_data(stack, X, y)
-    with pytest.raises(ValueError, match="best_estimator_"):
-        bg.uncertainty(stack, X)
+    np.testing.assert_allclose(bg.uncertainty(stack, X)["probability"], stack.predict_proba(X))
     data = bg.inference.model_data(stack.best_estimator_, X, y)
     assert len(data.prior.mean) == len(stack.best_estimator_.means_)
 
@@ -233,7 +232,7 @@ def test_label_switching_gives_no_false_diagnostics(monkeypatch):
 
     monkeypatch.setattr(nuts, "relabel_components", record_switches)
     with warnings.catch_warnings(action="error", category=SamplingWarning):
-        result = classifier.sample_posterior(X, y, target_accept=0.95, **QUIET)
+        result = classifier.sample_posterior(X, y, method="nuts", target_accept=0.95, **QUIET)
     assert 0.1 < np.mean(switched) < 0.9
     assert az.rhat(result).to_dataset().max().to_dataarray().max() < 1.02
     draw = result.posterior.isel(chain=3, draw=9, feature=0, other_feature=0)
@@ -251,5 +250,6 @@ def test_the_best_estimator_of_a_stack_has_uncertainty():
     (X, y), (X_new, y_new) = simulate_mixture(200, 0), simulate_mixture(1000, 1)
     best = bg.AutoGaussianClassifier().fit(X, y).best_estimator_
     result = best.sample_posterior(X, y, chains=1, warmup=200, draws=200, **QUIET)
-    predicted = bg.uncertainty(result, X_new)["probability"].values.argmax(1)
+    joint = bg.inference.joint_log_proba(result, X_new).values
+    predicted = special.logsumexp(joint, (0, 1)).argmax(1)
     assert np.mean(predicted == y_new) > best.score(X_new, y_new) - 0.02

@@ -10,7 +10,7 @@ from numpyro import infer
 from numpyro.distributions import biject_to
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import initialize_model
-from scipy import stats
+from scipy import special, stats
 
 import bayesgauss as bg
 from bayesgauss.core.structure import STRUCTURES
@@ -23,6 +23,12 @@ def create_three_classes(row_count, seed):
     rng, y = np.random.default_rng(seed), np.arange(row_count) % 3
     X = rng.normal(size=(row_count, 2)) @ [[1, 0.8], [0, 0.6]]
     return X + np.array([[0, 0], [2, -1], [-1, 2]])[y], y
+
+
+def compute_predictive_proba(result, X):
+    """Average p(x, k | θ) over the draws, and normalise it."""
+    joint = bg.inference.joint_log_proba(result, X).values
+    return special.softmax(special.logsumexp(joint, (0, 1)), 1)
 
 
 def test_the_whitener_density_is_scipys_inverse_wishart():
@@ -89,7 +95,8 @@ def test_the_likelihood_is_that_of_the_weighted_observed_values(covariance_type,
 
 
 @pytest.mark.slow
-def test_missing_values_get_the_exact_posterior_not_that_of_em():
+@pytest.mark.parametrize("method", ["gibbs", "nuts"])
+def test_missing_values_get_the_exact_posterior_not_that_of_em(method):
     X, y = create_three_classes(36, 0)
     X[12:, 1] = np.nan
     classifier = bg.BayesianGaussianClassifier(prior=bg.NIW(0, 1, 8, 4)).fit(X, y)
@@ -97,8 +104,9 @@ def test_missing_values_get_the_exact_posterior_not_that_of_em():
         classifier.sample_posterior()
     with pytest.raises(ValueError, match="method='nuts'"):
         classifier.sample_posterior(X, y, method="exact")
-    result = classifier.sample_posterior(X, y, **QUIET)
-    covariance = result.posterior["covariance"].values[:, :, 0].reshape(-1, 2, 2)
+    thinning = 5 if method == "gibbs" else 1  # the KS test needs nearly independent draws
+    result = classifier.sample_posterior(X, y, method=method, draws=1000 * thinning, **QUIET)
+    covariance = result.posterior["covariance"].values[:, ::thinning, 0].reshape(-1, 2, 2)
 
     # With missing values in one column, the first column and the second given it are conjugate.
     def compute_scale(rows):
@@ -127,7 +135,7 @@ def test_student_t_error_rate_is_robust_to_outliers():
     X[:15] = np.random.default_rng(2).normal(0, 50, (15, 2))
     classifier = bg.BayesianGaussianClassifier().fit(X, y)
     result = classifier.sample_posterior(X, y, model="student_t", chains=2, draws=500, **QUIET)
-    error = np.mean(bg.uncertainty(result, X_new)["probability"].values.argmax(1) != y_new)
+    error = np.mean(compute_predictive_proba(result, X_new).argmax(1) != y_new)
     assert error < clean + 0.01 and error < (1 - classifier.score(X_new, y_new)) / 2
     assert result.posterior["tail_df"].mean() < 4
 
@@ -176,7 +184,7 @@ def test_a_conditioned_and_extended_model_runs_in_plain_numpyro():
         result.posterior["mean_difference"], mean[:, :, 1] - mean[:, :, 0], atol=1e-5
     )
     expected = classifier.with_class_prior(fixed["class_probability"]).predict_proba(X)
-    np.testing.assert_allclose(bg.uncertainty(result, X)["probability"], expected, atol=0.04)
+    np.testing.assert_allclose(compute_predictive_proba(result, X), expected, atol=0.04)
 
 
 def create_model_data(covariance_type="full", model="conjugate", prior=None):
