@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import linalg, special, stats
 from sklearn.exceptions import ConvergenceWarning
 
 import bayesgauss as bg
@@ -155,7 +155,10 @@ def test_gibbs_ranks_are_uniform_and_intervals_cover(component_count, tail_df, m
         monkeypatch.setattr(f"bayesgauss.fitting.latent.{module}.MIN_COMPONENT_ROWS", 0)
     rng, ranks = np.random.default_rng(0), {}
     options = {"calibrate": False, "categorical_features": [2], "unlabeled_value": -1}
-    classifier = bg.BayesianMixtureClassifier(component_count, tail_df, prior=PRIOR, **options)
+    # Its marginal on the two numeric columns is PRIOR.
+    scale = linalg.block_diag(PRIOR.scale, 1)
+    prior = bg.NIW(np.append(PRIOR.mean, 0), PRIOR.kappa, PRIOR.df + 1, scale)
+    classifier = bg.BayesianMixtureClassifier(component_count, tail_df, prior=prior, **options)
     options = {"chains": 1, "warmup": 50, "log_likelihood": False, "progress_bar": False}
     seed = 0
     while seed < REPEATS:
