@@ -157,7 +157,7 @@ def test_an_improper_prior_has_no_prior_draws():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "gibbs"}, "Choose one of"),
+        ({"method": "metropolis"}, "Choose one of"),
         ({"model": "t"}, "Choose one of"),
         ({"draws": 0}, "draws is 0"),
         ({"chains": 2.5}, "Pass a whole number"),

@@ -62,7 +62,7 @@ def test_one_gaussian_component_has_the_conjugate_posterior():
     actual, expected = (
         classifier.fit(X, y).sample_posterior(X, y, predictive_draws=2, **QUIET)
         for classifier in (
-            bg.BayesianMixtureClassifier(1, np.inf, prior=create_prior()),
+            bg.BayesianMixtureClassifier(1, np.inf, prior=create_prior(), calibrate=False),
             bg.BayesianGaussianClassifier(prior=create_prior()),
         )
     )
@@ -121,8 +121,9 @@ def test_the_mixture_likelihood_matches_scipy(general_case):
 
 
 def test_predictive_draws_follow_the_mixture(general_case):
-    _, y, _, data, sites = general_case
+    *_, data, sites = general_case
     result = export_sites(sites, data, 100, predictive_draws=100)
+    y = result.constant_data["y"].values
     draw, (center, scale) = result.posterior.isel(chain=0, draw=0), read_transform(result)
     replicas = result.posterior_predictive["x"].values[:, :, y == 1, 0].reshape(-1, 1)
     components = stats.t(TAIL_DF, draw["mean"][2:4, 0], np.sqrt(draw["scale"].values[2:4, 0, 0]))
