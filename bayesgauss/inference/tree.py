@@ -225,7 +225,7 @@ def validate_request(
             chains * gradient_size if method == "nuts" else 0
         ),
         ("the rows' latent variables", "Use fewer chains, or method='nuts' for large weights"): (
-            chains * sweep_size if method == "gibbs" else 0
+            chains * float(sweep_size) if method == "gibbs" else 0
         ),
         ("the pointwise log-likelihood", "Pass log_likelihood=False, or use fewer draws"): (
             row_count * chains * draws if log_likelihood else 0

@@ -31,7 +31,7 @@ def create_case(latent, covariance_type="full", **options):
     X[:, 0] += 1.5 * y
     options = {"prior": PRIOR, "calibrate": False} | options
     if "component" in latent:
-        X[:, 1] += 5 * (y == 0) * (np.arange(60) < 26)
+        X[:, 1:] += 5 * ((y == 0) & (np.arange(60) < 28))[:, None]
         is_kept = (y == 0) | (np.arange(60) < 36)  # class 1 has too few rows to split
         X, y = X[is_kept], y[is_kept]
     if "missing" in latent:
@@ -43,7 +43,7 @@ def create_case(latent, covariance_type="full", **options):
     if "label" in latent:
         y = np.where(np.arange(len(y)) % 5 < 2, -1, y) if "component" not in latent else y
         y[-6:] = options["unlabeled_value"] = -1
-    weight = rng.integers(0, 4, len(y)) if "weight" in latent else None
+    weight = (np.arange(len(y)) > 0) * rng.integers(1, 4, len(y)) if "weight" in latent else None
     if latent & {"component", "tail"}:
         tail_df = 4.0 if "tail" in latent else np.inf
         classifier = bg.BayesianMixtureClassifier(1 + ("component" in latent), tail_df, **options)
