@@ -74,7 +74,7 @@ class Discriminant(Structured):
 
     @property
     def indicator_count(self) -> int:
-        return self.mean.shape[-1] - self.column_count
+        return max(0, self.mean.shape[-1] - self.column_count)
 
 
 @pytree

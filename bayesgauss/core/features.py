@@ -30,12 +30,20 @@ class FeatureMap:
     level_frequency : (L,) or None
         If given, an indicator for each level is appended; a missing value gives these instead.
         They are NaN where the indicators of a missing value are to be marginalised.
+    columns : (P,) or None
+        If given, the features are the normal scores of these numeric columns alone. They are not
+        a density of the columns, since the scores are constant beyond the outer knots.
+    knots, knot_scores : (P, Q) or None
+        Ascending quantiles of those columns, and the scores between which a value is interpolated.
     """
 
     level_counts: tuple[int, ...] = static()
     center: Float[Array, " D"] | None = None
     scale: Float[Array, " D"] | None = None
     level_frequency: Float[Array, " L"] | None = None
+    columns: Integer[Array, " P"] | None = None
+    knots: Float[Array, "P Q"] | None = None
+    knot_scores: Float[Array, "P Q"] | None = None
 
     @property
     def categorical_columns(self) -> Integer[np.ndarray, " J"]:
@@ -74,7 +82,11 @@ def find_levels(features: FeatureMap, X: Float[Array, "N D"]) -> Integer[Array, 
 
 def map_features(features: FeatureMap, X: Float[Array, "N D"]) -> tuple[Array, Array | float]:
     """Return the Gaussian features, and each row's log-Jacobian over its observed values."""
-    xp = get_backend(X, features.scale)
+    xp = get_backend(X, features.scale, features.knots)
+    if features.knots is not None and features.knot_scores is not None:
+        values = xp.take(X, features.columns, axis=1)
+        scores = list(map(xp.interp, values.T, features.knots, features.knot_scores))
+        return xp.where(xp.isnan(values), values, xp.stack(scores, axis=1)), 0
     mapped = X
     log_jacobian: Array | float = 0
     if features.center is not None and features.scale is not None:

@@ -218,8 +218,9 @@ def compute_observed_fraction(discriminant: Discriminant, X: Float[Array, "N D"]
     """Return (m − 1)/(d − 1) for each row that has m of the d columns in use, and 0 if m is 0."""
     xp = get_backend(X, discriminant.mean)
     features = discriminant.features
-    is_numeric = discriminant.active[: X.shape[1]]
-    missing_count = (xp.isnan(X) & is_numeric).sum(1)
+    values = X if features is None or features.columns is None else X[:, features.columns]
+    is_numeric = discriminant.active[: values.shape[1]]
+    missing_count = (xp.isnan(values) & is_numeric).sum(1)
     column_count = is_numeric.sum()
     if features is not None:
         missing_count += (find_levels(features, X) == features.sizes.sum()).sum(1)

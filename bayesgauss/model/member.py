@@ -64,11 +64,17 @@ class Recipe(NamedTuple):
     metrics: tuple[Metric, ...] = ("diagonal",)  # of the clustering in each start
     max_iterations: int = MAX_ITERATIONS
     seed: int = 0
+    selected_count: int = 0  # if positive, it models the ranks of so many selected columns
+
+    @property
+    def feature_key(self) -> tuple[bool, bool, int]:
+        """What decides its features."""
+        return self.transform, self.indicators, self.selected_count
 
     @property
     def is_plain(self) -> bool:
         """Whether it gives one Gaussian in each class, of the table's own columns."""
-        return self.component_count == 1 and not self.transform and not self.indicators
+        return self.component_count == 1 and not any(self.feature_key)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

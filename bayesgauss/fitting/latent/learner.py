@@ -13,6 +13,7 @@ from bayesgauss.data.rows import fill_with_medians, split_rows
 from bayesgauss.fitting.latent.assignment import Assignment, assign_by_label
 from bayesgauss.fitting.latent.clustering import cluster_classes, standardize_rows
 from bayesgauss.fitting.latent.em import ExpectationStep, run_em
+from bayesgauss.fitting.latent.ranks import choose_ranks, select_ranks
 from bayesgauss.fitting.latent.transforms import choose_transform
 from bayesgauss.fitting.summaries.accumulate import count_levels, create_empty_statistics
 from bayesgauss.fitting.summaries.sample import TrainingSample
@@ -28,7 +29,7 @@ class Learner:
     def __init__(self, sample: TrainingSample) -> None:
         self.sample = sample
         self.class_count = len(sample.class_weight)
-        self._steps: dict[tuple[bool, bool], ExpectationStep] = {}
+        self._steps: dict[tuple[bool, bool, int], ExpectationStep] = {}
         self._partitions: dict[tuple[Recipe, Metric], tuple[Assignment, np.ndarray]] = {}
 
     @cached_property
@@ -36,13 +37,19 @@ class Learner:
         return choose_transform(self.sample)
 
     @cached_property
+    def ranks(self) -> FeatureMap:
+        return choose_ranks(self.sample)
+
+    @cached_property
     def level_count(self) -> np.ndarray | None:
         return count_levels(self.sample.schema.features, self.sample.rows, self.class_count)
 
     def get_step(self, recipe: Recipe) -> ExpectationStep:
         """Return the rows in the features that a recipe asks for."""
-        if (key := (recipe.transform, recipe.indicators)) not in self._steps:
+        if (key := recipe.feature_key) not in self._steps:
             features = (self.transform if recipe.transform else None) or self.sample.schema.features
+            if recipe.selected_count:
+                features = select_ranks(self.ranks, recipe.selected_count)
             if recipe.indicators and features is not None and self.level_count is not None:
                 count = 1 + self.level_count.sum(0, keepdims=True)
                 frequency = (count / sum_by_column(features, count))[0]

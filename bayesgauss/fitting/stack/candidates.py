@@ -39,6 +39,7 @@ class CandidateSettings(NamedTuple):
     covariance_type: str = "full"
     indicators: bool = False
     metric: Metric = "diagonal"
+    selected_count: int = 0
 
 
 class Candidate(NamedTuple):
@@ -91,7 +92,7 @@ class CandidateFitter:
 
     def _exceeds_cost_limit(self, settings: CandidateSettings) -> bool:
         component_count = self._count_components(settings)
-        feature_count = self.base.statistics.mean.shape[1]
+        feature_count = settings.selected_count or self.base.statistics.mean.shape[1]
         if settings.indicators and self.base.level_count is not None:
             if self.base.level_count.shape[1] > _MAX_INDICATOR_COUNT:
                 return True
@@ -117,6 +118,7 @@ class CandidateFitter:
             (settings.metric,),
             _ITERATION_COUNT if has_tail or base.latent else 0,
             int(self.rng.integers(2**31)),
+            settings.selected_count,
         )
         latent = base.latent | {"tail"} if has_tail else base.latent
         template = base.copy_with(
