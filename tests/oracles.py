@@ -91,7 +91,11 @@ def compute_component_log_density(discriminant, index, row):
 
 def compute_class_log_densities(discriminant, row):
     """Return each class's log-density of one numeric row, without the Jacobian of a transform."""
-    if (features := discriminant.features) is not None:
+    if (features := discriminant.features) is not None and features.columns is not None:
+        row = np.array(
+            [*map(np.interp, row[features.columns], features.knots, features.knot_scores)]
+        )
+    elif features is not None:
         scale = np.where(features.scale > 0, features.scale, 1)
         row = np.where(features.scale > 0, np.arcsinh((row - features.center) / scale), row)
     indices, classes = range(len(discriminant.mean)), discriminant.component_class
@@ -107,10 +111,15 @@ def compute_logits_by_row(discriminant, X):
     is_stack = isinstance(discriminant, bg.StackedDiscriminant)
     members = discriminant.members if is_stack else [discriminant]
     weights = discriminant.weights if is_stack else [1 / discriminant.temperature]
-    redundancy = np.maximum((~np.isnan(X)).sum(1, keepdims=True) - 1, 0) / (X.shape[1] - 1)
-    scores = 0
+
+    def compute_redundancy(member):
+        columns = None if member.features is None else member.features.columns
+        is_observed = ~np.isnan(X if columns is None else X[:, columns])
+        return np.maximum(is_observed.sum(1, keepdims=True) - 1, 0) / (is_observed.shape[1] - 1)
+
+    scores = discriminant.class_offset * compute_redundancy(members[0]) if is_stack else 0
     for weight, member in zip(weights, members, strict=True):
-        gain = member.temperature / (1 + (member.temperature - 1) * redundancy)
+        gain = member.temperature / (1 + (member.temperature - 1) * compute_redundancy(member))
         scores += weight * gain * [compute_class_log_densities(member, row) for row in X]
     if is_stack:
         ratio = np.exp(scores - scores.max(1, keepdims=True))

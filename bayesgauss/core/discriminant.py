@@ -90,12 +90,15 @@ class StackedDiscriminant:
         Of the members' log-densities of a complete row, so they include the temperatures.
     min_likelihood_ratio : (K,) or None
         The least ratio of each class's likelihood to the largest, in the class probabilities.
+    class_offset : (K,) or None
+        Added to the weighted sum, which is not normalised, in proportion to the observed values.
     """
 
     log_prior: Float[Array, " K"]
     members: tuple[Discriminant, ...]
     weights: Float[Array, " J"]
     min_likelihood_ratio: Float[Array, " K"] | None = None
+    class_offset: Float[Array, " K"] | None = None
 
 
 def get_members(discriminant: Discriminant | StackedDiscriminant) -> tuple[Discriminant, ...]:

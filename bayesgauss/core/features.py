@@ -86,7 +86,7 @@ def map_features(features: FeatureMap, X: Float[Array, "N D"]) -> tuple[Array, A
     if features.knots is not None and features.knot_scores is not None:
         values = xp.take(X, features.columns, axis=1)
         scores = list(map(xp.interp, values.T, features.knots, features.knot_scores))
-        return xp.where(xp.isnan(values), values, xp.stack(scores, axis=1)), 0
+        return xp.where(xp.isfinite(values), xp.stack(scores, axis=1), values), 0
     mapped = X
     log_jacobian: Array | float = 0
     if features.center is not None and features.scale is not None:

@@ -62,6 +62,7 @@ class StackedScorer:
     members: tuple[Scorer, ...]
     weights: Float[Array, " J"]
     min_likelihood_ratio: Float[Array, " K"] | None
+    class_offset: Float[Array, " K"] | None
 
 
 def get_member_scorers(scorer: Scorer | StackedScorer) -> tuple[Scorer, ...]:
@@ -101,7 +102,11 @@ def prepare_any_scorer(discriminant: Discriminant | StackedDiscriminant) -> Scor
     log_prior = compute_log_probabilities(discriminant.log_prior[:, None]).T
     members = tuple(map(prepare_scorer, discriminant.members))
     return StackedScorer(
-        log_prior, members, discriminant.weights, discriminant.min_likelihood_ratio
+        log_prior,
+        members,
+        discriminant.weights,
+        discriminant.min_likelihood_ratio,
+        discriminant.class_offset,
     )
 
 
@@ -248,10 +253,14 @@ def compute_tempered_log_densities(
     if isinstance(scorer, Scorer):
         temperature = _compute_temperature(scorer, X, options)
         return compute_log_densities(scorer, X, options) / temperature
-    return sum(  # type: ignore[return-value]  # a stack is never empty
-        weight * each.discriminant.temperature * compute_tempered_log_densities(each, X, options)
-        for weight, each in zip(scorer.weights, scorer.members, strict=True)
-    )
+    total = get_backend(X).zeros((len(scorer.log_prior), 1), scorer.weights.dtype)
+    if scorer.class_offset is not None:
+        fraction = compute_observed_fraction(scorer.members[0].discriminant, X)
+        total = scorer.class_offset[:, None] * fraction.astype(total.dtype)
+    for weight, member in zip(scorer.weights, scorer.members, strict=True):
+        scores = compute_tempered_log_densities(member, X, options)
+        total = total + weight * member.discriminant.temperature * scores
+    return total
 
 
 def bound_likelihood_ratios(

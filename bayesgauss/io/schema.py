@@ -53,7 +53,7 @@ RECORDS = {
     ),
     "Model": _define_record(
         Model,
-        "members class_prior dtype weights min_likelihood_ratio candidates",
+        "members class_prior dtype weights min_likelihood_ratio class_offset candidates",
         class_count="class_weight",
     ),
     "Member": _define_record(
@@ -63,11 +63,13 @@ RECORDS = {
         derived_prior="saved_prior",
     ),
     "Recipe": _define_record(
-        Recipe, "component_count transform indicators metrics max_iterations seed"
+        Recipe, "component_count transform indicators metrics max_iterations seed selected_count"
     ),
     "NIW": _define_record(NIW, "mean kappa df scale"),
     "Shrinkage": _define_record(Shrinkage, "strength diagonal_share by_range unit_weight"),
-    "FeatureMap": _define_record(FeatureMap, "level_counts center scale level_frequency"),
+    "FeatureMap": _define_record(
+        FeatureMap, "level_counts center scale level_frequency columns knots knot_scores"
+    ),
     "StreamState": _define_record(
         StreamState, "tuned_at is_calibrated is_stream open_classes history"
     ),

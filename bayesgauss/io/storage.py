@@ -164,6 +164,9 @@ def _validate_shapes(result: FitResult) -> None:
             is_valid &= features.level_counts == (level_counts or (0,) * feature_count)
             if features.level_frequency is not None:
                 feature_count += len(features.level_frequency)
+            if features.columns is not None:
+                is_valid &= np.isin(features.columns, np.arange(feature_count)).all()
+                feature_count = len(features.columns)
         is_valid &= np.array_equal(np.unique(classes), np.arange(class_count))
         is_valid &= _has_shape(member.statistics, len(classes), feature_count)
     if not is_valid:

@@ -37,6 +37,7 @@ class Model:
     dtype: str = "float64"
     weights: tuple[float, ...] = (1.0,)  # of the members' tempered log-densities
     min_likelihood_ratio: Float[np.ndarray, " K"] | None = None
+    class_offset: Float[np.ndarray, " K"] | None = None  # which normalises their weighted sum
     candidates: dict[str, list[Any]] | None = None  # of a stack: the columns of a table of them
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,7 +72,9 @@ class Model:
         if not self.is_stack:
             return members[0]
         weights = np.divide(self.weights, [member.temperature for member in self.members])
-        return StackedDiscriminant(log_prior, members, weights, self.min_likelihood_ratio)
+        return StackedDiscriminant(
+            log_prior, members, weights, self.min_likelihood_ratio, self.class_offset
+        )
 
     @cached_property
     @np.errstate(all="ignore")

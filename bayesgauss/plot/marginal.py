@@ -28,7 +28,7 @@ type AnyDiscriminant = Discriminant | StackedDiscriminant
 
 
 def _compute_marginal_whitener(
-    discriminant: Discriminant, kept: Integer[np.ndarray, " P"]
+    discriminant: Discriminant, kept: Integer[np.ndarray, " P"], is_used: np.ndarray | np.bool
 ) -> Matrices:
     if not discriminant.structure.dense:
         return discriminant.whitener[:, kept]
@@ -39,7 +39,7 @@ def _compute_marginal_whitener(
         # With orthogonal rows of squared norm s, (I − UᵀU)⁻¹ is I + Uᵀ diag(1 / (1 − s)) U.
         projected = correction @ factor.mT
         scale = scale + projected.mT @ (projected / (1 - np.square(correction).sum(2))[..., None])
-    return compute_whitener(scale, discriminant.active[kept])
+    return compute_whitener(scale, discriminant.active[kept] & is_used)
 
 
 def select_feature_map(features: FeatureMap, columns: list[int]) -> FeatureMap:
@@ -49,6 +49,11 @@ def select_feature_map(features: FeatureMap, columns: list[int]) -> FeatureMap:
     return dataclasses.replace(features, level_counts=level_counts, center=center, scale=scale)
 
 
+def _compute_pair_fraction(discriminant: Discriminant, pair: list[int]) -> float:
+    row = np.where(np.isin(np.arange(discriminant.column_count), pair), 0, np.nan)
+    return float(compute_observed_fraction(discriminant, row[None])[0])
+
+
 @np.errstate(all="ignore")
 def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscriminant:
     """Keep the numeric columns ``pair``, then the categorical ones, which ``pad_points`` adds."""
@@ -56,18 +61,35 @@ def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscrim
         members: tuple = tuple(select_columns(member, pair) for member in discriminant.members)
         before, after = ([x.temperature for x in each] for each in (discriminant.members, members))
         weights = discriminant.weights * np.array(before) / np.array(after)
-        return dataclasses.replace(discriminant, members=members, weights=weights)
+        offset = discriminant.class_offset
+        if offset is not None:  # the two columns are a part of the row, but will seem all of it
+            offset = offset * _compute_pair_fraction(discriminant.members[0], pair)
+            offset /= _compute_pair_fraction(members[0], [0, 1])
+        return dataclasses.replace(
+            discriminant, members=members, weights=weights, class_offset=offset
+        )
     temperature = discriminant.temperature
     if discriminant.adapts_temperature:
-        row = np.where(np.isin(np.arange(discriminant.column_count), pair), 0, np.nan)
-        [fraction] = compute_observed_fraction(discriminant, row[None])
-        temperature = interpolate_temperature(temperature, fraction)
+        temperature = interpolate_temperature(
+            temperature, _compute_pair_fraction(discriminant, pair)
+        )
     columns = np.array(pair)
     features = discriminant.features
     if features is not None:
         columns = np.r_[columns, features.categorical_columns]
         features = select_feature_map(features, columns.tolist())
     kept = columns
+    is_used = np.True_
+    if features is not None and features.columns is not None:
+        is_match = features.columns == np.array(pair)[:, None]
+        is_used = is_match.any(1)
+        kept = is_match.argmax(1)
+        knots, knot_scores = map_leaves(
+            lambda each: each[kept], (features.knots, features.knot_scores)
+        )
+        features = dataclasses.replace(
+            features, columns=np.arange(2), knots=knots, knot_scores=knot_scores
+        )
     if features is not None and features.level_frequency is not None:
         if np.isnan(features.level_frequency).any():
             features = dataclasses.replace(features, level_frequency=None)
@@ -76,7 +98,7 @@ def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscrim
     return dataclasses.replace(
         discriminant,
         mean=discriminant.mean[:, kept],
-        whitener=_compute_marginal_whitener(discriminant, kept),
+        whitener=_compute_marginal_whitener(discriminant, kept, is_used),
         correction=None,
         features=features,
         temperature=temperature,

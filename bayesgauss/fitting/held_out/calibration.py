@@ -13,6 +13,7 @@ from bayesgauss.core.scoring import interpolate_temperature
 _ROBUST_LOG_LOSS = 8.0  # beyond it a row's loss grows as a logarithm, which bounds its influence
 _LOG_TEMPERATURE_PRECISION = 2.0  # of a normal prior, which keeps separable data from reaching zero
 _WEIGHT_PRECISION = 25.0  # of a normal prior around equal weights
+_OFFSET_PRECISION = 2.0  # of a normal prior around zero
 _CHANCE_GAIN = 4.0  # in total log loss, from choosing among candidates on pure noise
 
 
@@ -77,27 +78,43 @@ def fit_temperature(
     return float(np.exp(round(best.x[0], 3)))
 
 
-def fit_weights(
-    scores: Float[np.ndarray, "J K N"], rows: CalibrationRows
-) -> Float[np.ndarray, " J"]:
-    """Return nonnegative weights for calibrated scores, with the least penalised robust loss."""
+class Pooling(NamedTuple):
+    """How a stack adds up its members' calibrated log-densities."""
+
+    weights: Float[np.ndarray, " J"]
+    offset: Float[np.ndarray, " K"]  # for each class, of a complete row
+
+    def compute_loss(
+        self, scores: Float[np.ndarray, "J K N"], rows: CalibrationRows
+    ) -> tuple[float, Float[np.ndarray, "K N"]]:
+        pooled = np.tensordot(self.weights, scores, 1)
+        return _compute_robust_loss(pooled + self.offset[:, None] * rows.observed_fraction, rows)
+
+
+def fit_pooling(scores: Float[np.ndarray, "J K N"], rows: CalibrationRows) -> Pooling:
+    """Return the nonnegative weights and the offsets with the least penalised robust loss."""
+    member_count, class_count, _ = scores.shape
     total = max(rows.weight.sum(), 1.0)
-    default = np.full(len(scores), 1 / len(scores))
+    default = np.repeat([1 / member_count, 0], [member_count, class_count])
+    precision = np.repeat([_WEIGHT_PRECISION, _OFFSET_PRECISION], [member_count, class_count])
 
-    def compute_loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        return _compute_robust_loss(np.tensordot(weights, scores, 1), rows)
+    def compute_loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        return Pooling(*np.split(parameters, [member_count])).compute_loss(scores, rows)
 
-    def compute_objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = compute_loss(weights)
-        shift = weights - default
-        loss += _WEIGHT_PRECISION * shift @ shift / 2
-        return loss / total, (np.tensordot(scores, gradient) + _WEIGHT_PRECISION * shift) / total
+    def compute_objective(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = compute_loss(parameters)
+        gradient = np.r_[np.tensordot(scores, gradient), gradient @ rows.observed_fraction]
+        shift = parameters - default
+        return (loss + precision @ shift**2 / 2) / total, (gradient + precision * shift) / total
 
-    bounds = [(0, None)] * len(default)
-    options = {"ftol": 1e-6, "gtol": 1e-5, "maxiter": 50}
-    weights = minimize(
+    # A class without rows would only ever be pushed down.
+    has_rows = np.bincount(rows.labels, rows.weight, class_count) > 0
+    bounds = [(0, None)] * member_count + [(None, None) if each else (0, 0) for each in has_rows]
+    options = {"ftol": 1e-7, "gtol": 1e-5, "maxiter": 60}
+    parameters = minimize(
         compute_objective, default, method="L-BFGS-B", jac=True, bounds=bounds, options=options
     ).x
     # Shrink towards the class priors, unless the stack improves on them by more than chance would.
-    gain = compute_loss(0 * weights)[0] - compute_loss(weights)[0]
-    return weights / (1 + (_CHANCE_GAIN / max(gain, 1.0)) ** 2)
+    gain = compute_loss(0 * parameters)[0] - compute_loss(parameters)[0]
+    parameters /= 1 + (_CHANCE_GAIN / max(gain, 1.0)) ** 2
+    return Pooling(*np.split(parameters, [member_count]))

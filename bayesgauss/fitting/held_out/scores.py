@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from jaxtyping import Bool, Float, Integer
@@ -22,11 +23,15 @@ from bayesgauss.core.scoring import (
     interpolate_temperature,
 )
 from bayesgauss.core.shrinkage import Shrinkage
-from bayesgauss.core.structure import replace_zeros
 from bayesgauss.data.labels import FOLD_COUNT
 from bayesgauss.data.rows import LabeledRows, fill_with_medians, select_rows
 from bayesgauss.data.schema import Table
-from bayesgauss.fitting.held_out.calibration import CalibrationRows, fit_temperature, fit_weights
+from bayesgauss.fitting.held_out.calibration import (
+    CalibrationRows,
+    Pooling,
+    fit_pooling,
+    fit_temperature,
+)
 from bayesgauss.fitting.held_out.leave_one_out import count_refits, score_without_rows
 from bayesgauss.fitting.latent.learner import Learner
 from bayesgauss.fitting.summaries.sample import TrainingSample
@@ -53,7 +58,7 @@ class HeldOut:
         self.sample = sample
         self.max_refit_count = max_refit_count  # where a floor leaves rows without a closed form
         self._fold_members: dict[tuple[Member, int], Member] = {}
-        self._fold_weights: dict[Model, np.ndarray] = {}
+        self._poolings: dict[Model, list[Pooling]] = {}
 
     @cached_property
     def learner(self) -> Learner:
@@ -224,43 +229,52 @@ class HeldOut:
         temperature = fit_temperature(scores, rows, default)
         return member.copy_with(temperature=temperature, adapts_temperature=True)
 
+    def _compute_observed_fraction(
+        self, member: Member, indices: Indices, masked: Float[np.ndarray, "V n D"] | None
+    ) -> Float[np.ndarray, "V n 1"]:
+        masked = self.sample.rows.values[None, indices] if masked is None else masked
+        fraction = compute_observed_fraction(member.discriminant, np.concatenate(masked))
+        return fraction.reshape(*masked.shape[:2], 1)
+
     def _score_tempered(
         self, member: Member, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None
     ) -> Float[np.ndarray, "V n K"]:
         scores = self.score_member(member, indices, masked=masked)
         if not member.adapts_temperature or member.temperature == 1:
             return scores / member.temperature
-        X = self.sample.rows.values[indices] if masked is None else np.concatenate(masked)
-        fraction = compute_observed_fraction(member.discriminant, X).reshape(len(scores), -1, 1)
+        fraction = self._compute_observed_fraction(member, indices, masked)
         return scores / interpolate_temperature(member.temperature, fraction)
 
-    def _get_fold_weights(self, model: Model) -> Float[np.ndarray, "folds J"]:
-        """Return, for each fold, the weights that the other folds give a stack's members."""
-        if model not in self._fold_weights:
-            rows = self.select_calibration_rows(model.members[0], 2**15)
-            scores = np.stack(
-                [self._score_tempered(each, rows.indices)[0].T for each in model.members]
-            )
-            is_kept = self.sample.folds[rows.indices] != np.arange(FOLD_COUNT)[:, None]
-            weights = np.array(
-                [fit_weights(scores, rows._replace(weight=each)) for each in rows.weight * is_kept]
-            )
+    def _fit_poolings(self, model: Model, members: list[Member]) -> list[Pooling]:
+        """Return, for each fold, how the other folds would pool a stack's members."""
+        rows = self.select_calibration_rows(model.members[0], 2**15)
+        scores = np.stack([self._score_tempered(each, rows.indices)[0].T for each in members])
+        poolings = []
+        for fold in range(FOLD_COUNT):
+            weight = np.where(self.sample.folds[rows.indices] == fold, 0, rows.weight)
+            weights, offset = fit_pooling(scores, rows._replace(weight=weight))
             # Their sum is a temperature, which must stay for thresholds to carry over to new rows.
-            scale = sum(model.weights) / replace_zeros(weights.sum(1, keepdims=True))
-            self._fold_weights[model] = weights * scale
-        return self._fold_weights[model]
+            scale = sum(model.weights) / (weights.sum() or 1)
+            poolings.append(Pooling(scale * weights, min(scale, 1) * offset))
+        return poolings
 
     def score_model(
         self, model: Model, indices: Indices, masked: Float[np.ndarray, "V n D"] | None = None
     ) -> Float[np.ndarray, "V n K"]:
         """Return the weighted sum of the members' tempered log-densities."""
-        weights = np.array([model.weights])
-        if len(model.members) > 1:
-            weights = self._get_fold_weights(model)[self.sample.folds[indices]]
-        return sum(  # type: ignore[return-value]  # a model has at least one member
-            weights[:, index, None] * self._score_tempered(member, indices, masked)
-            for index, member in enumerate(model.members)
+        members = list(compress(model.members, model.weights))
+        if (model.class_offset is None and len(model.members) == 1) or not members:
+            return model.weights[0] * self._score_tempered(model.members[0], indices, masked)
+        if model not in self._poolings:
+            self._poolings[model] = self._fit_poolings(model, members)
+        folds = self.sample.folds[indices]
+        weights, offset = (
+            np.array(each)[folds] for each in zip(*self._poolings[model], strict=True)
         )
+        total = offset * self._compute_observed_fraction(model.members[0], indices, masked)
+        for weight, member in zip(weights.T, members, strict=True):
+            total += weight[:, None] * self._score_tempered(member, indices, masked)
+        return total
 
     def _compute_log_class_weight(
         self, model: Model, indices: Indices

@@ -23,6 +23,7 @@ from bayesgauss.model.member import Member, Metric, Recipe
 _TAIL_DF = 5.0
 _ITERATION_COUNT = 2  # of EM, for tails, missing values and unlabelled rows
 _NEGLIGIBLE_LOG_LOSS = 0.002
+_DENSITY_COST = 150  # multiplications that take as long as a logarithm and an exponential
 _MAX_COST = 2e10  # multiplications for one candidate, unless the conjugate fit needs more
 _MISSING_VALUE_COST = 4e8  # for each component
 _MAX_COVARIANCE_ENTRIES = MAX_COVARIANCE_ENTRIES // 8
@@ -48,6 +49,7 @@ class Candidate(NamedTuple):
     scores: Float[np.ndarray, "K N"]  # held-out class log-densities, over the temperature
     log_loss: float
     error: float
+    cost: float  # of scoring a row, in multiplications
 
 
 class CandidateFitter:
@@ -75,11 +77,28 @@ class CandidateFitter:
         log_loss = round(float(fraction @ np.minimum(losses, MAX_LOG_LOSS)), 9)
         error = float(fraction @ (proba.argmax(0) != rows.labels))
         template = template.copy_with(temperature=temperature)
-        self.candidates.append(Candidate(settings, template, scores, log_loss, error))
+        self.candidates.append(
+            Candidate(
+                settings, template, scores, log_loss, error, self._estimate_scoring_cost(settings)
+            )
+        )
         return self.candidates[-1]
 
     def _count_components(self, settings: CandidateSettings) -> int:
         return int(count_components(self.class_sizes, settings.component_count).sum())
+
+    def _count_features(self, settings: CandidateSettings) -> int:
+        count = settings.selected_count or self.base.statistics.mean.shape[1]
+        if settings.indicators and self.base.level_count is not None:
+            count += self.base.level_count.shape[1]
+        return count
+
+    def _estimate_scoring_cost(self, settings: CandidateSettings) -> float:
+        component_count = self._count_components(settings)
+        matrix_count = component_count if settings.covariance_type == "full" else 1
+        return (
+            matrix_count * self._count_features(settings) ** 2 / 2 + component_count * _DENSITY_COST
+        )
 
     def _is_redundant(self, settings: CandidateSettings) -> bool:
         """Return whether a candidate equals a simpler one, or has nothing to add to the others."""
@@ -87,16 +106,15 @@ class CandidateFitter:
         return (
             min(each.log_loss for each in self.candidates) < _NEGLIGIBLE_LOG_LOSS
             or (settings.transform and self.held_out.learner.transform is None)
-            or (settings.component_count > 1 and not is_mixture)
+            or (settings.component_count > 1 and not is_mixture and not settings.selected_count)
         )
 
     def _exceeds_cost_limit(self, settings: CandidateSettings) -> bool:
         component_count = self._count_components(settings)
-        feature_count = settings.selected_count or self.base.statistics.mean.shape[1]
+        feature_count = self._count_features(settings)
         if settings.indicators and self.base.level_count is not None:
             if self.base.level_count.shape[1] > _MAX_INDICATOR_COUNT:
                 return True
-            feature_count += self.base.level_count.shape[1]
         elif settings.component_count == 1:
             return False  # it costs no more than the conjugate fit did
         matrix_count = component_count if settings.covariance_type == "full" else 1
@@ -160,17 +178,20 @@ class CandidateFitter:
         best, other = sorted([raw, transformed or raw], key=lambda each: each.log_loss)
         # Mixtures alternate between the feature sets and the clustering metrics, for variety.
         plan: list[tuple[Candidate, dict[str, Any]]] = [
-            (best, {"tail_df": _TAIL_DF}),
             (best, {"covariance_type": "tied"}),
-            (other, {"covariance_type": "tied"}),
             (best, {"component_count": 2}),
             (best, {"component_count": 4, "tail_df": _TAIL_DF}),
             (other, {"component_count": 8}),
             (best, {"component_count": 16, "metric": "pooled"}),
-            (other, {"component_count": 48}),
             (best, {"component_count": 48}),
             (best, {"component_count": 48, "metric": "pooled"}),
         ]
+        # Mixtures of the ranks of a few features find thresholds, and are cheap to score.
+        if varying_count := int(self.base.statistics.active.sum()):
+            plan += [
+                (raw, {"selected_count": min(count, varying_count), "component_count": components})
+                for count, components in ((4, 16), (8, 16), (16, 4))
+            ]
         if self.base.level_count is not None:
             plan += [
                 (best, {"indicators": True, "covariance_type": "tied"}),
