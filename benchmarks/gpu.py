@@ -1,9 +1,10 @@
 """Time `fit` and `predict_proba` on a GPU beside batched PyTorch, and check them against the CPU.
 
-Usage: python benchmarks/gpu.py [--seed N] [--shape-count N] [--timeout SECONDS]
+Usage: python benchmarks/gpu.py [single] [stack] [--seed N] [--shape-count N] [--timeout SECONDS]
 Needs CUDA builds of JAX and PyTorch. All timed calls take arrays that are already on the device.
 Times are in ms, and "ratio" is PyTorch's warm time over ours. The exit status is 1 if a result
-differs from the CPU's float64 result by more than the tolerance.
+differs from the CPU's float64 result by more than the tolerance. The stack has no PyTorch peer: it
+is timed beside the same model on NumPy rows.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.stats import gmean
-from timing import time_calls
+from timing import run_sections, time_calls
 
 import bayesgauss as bg
 
@@ -29,6 +30,8 @@ ERROR_COLUMNS = ["proba error", "mean error", "covariance error"]
 CHECKED_ROW_COUNT = 2000
 MAX_TORCH_ELEMENTS = 2**30  # whitened values in memory at once
 TORCH_DEVICE = "cuda"
+STACK_SHAPES = [(1_000_000, 8, 3), (200_000, 32, 10)]
+STACK_TRAINING_ROW_COUNT = 4000
 
 
 def draw_shapes(seed: int, shape_count: int) -> list[tuple[int, int, int]]:
@@ -55,6 +58,15 @@ def simulate_data(row_count: int, feature_count: int, class_count: int, seed: in
     X += 0.5 * rng.standard_normal((row_count, 1), np.float32)
     X += means.astype(np.float32)[y]
     return X, y
+
+
+def simulate_skewed_mixtures(row_count: int, feature_count: int, class_count: int, seed: int):
+    """Return skewed classes of three clusters each, for which a stack has several members."""
+    X, cluster = simulate_data(row_count, feature_count, 3 * class_count, seed)
+    shifts = np.random.default_rng(seed + 1).normal(size=(3 * class_count, feature_count))
+    X += (2 * shifts / feature_count**0.5).astype(np.float32)[cluster]
+    X[:, ::2] = np.exp(X[:, ::2] / 2)
+    return X, cluster % class_count
 
 
 def fit_torch(X, y, class_count: int) -> dict:
@@ -117,11 +129,16 @@ def compute_error(actual, expected) -> float:
     return float(np.abs(np.asarray(actual) - expected).max() / np.abs(expected).max())
 
 
+def is_on_gpu(array) -> bool:
+    return isinstance(array, jax.Array) and array.devices() == {jax.devices()[0]}
+
+
 def benchmark_bayesgauss(reference, X: np.ndarray, y: np.ndarray, row_count: int) -> dict:
     """Time the class of the CPU model `reference` on the device, and compare their results."""
     model = type(reference)(dtype=X.dtype.name)
+    checked = np.linspace(0, row_count - 1, CHECKED_ROW_COUNT, dtype=int)  # from every tile
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = reference.predict_proba(X[:CHECKED_ROW_COUNT].astype(np.float64))
+        expected = reference.predict_proba(X[checked].astype(np.float64))
     with jax.enable_x64(X.dtype == np.float64):
         X_train, y_train, X_test = jax.block_until_ready(
             [jnp.asarray(array) for array in (X, y, X[:row_count])]
@@ -138,9 +155,8 @@ def benchmark_bayesgauss(reference, X: np.ndarray, y: np.ndarray, row_count: int
             "fit": fit,
             "first predict": first_predict,
             "predict": predict,
-            "is on device": isinstance(probabilities, jax.Array)
-            and probabilities.devices() == X_test.devices(),
-            "proba error": compute_error(probabilities[:CHECKED_ROW_COUNT], expected),
+            "is on device": is_on_gpu(probabilities),
+            "proba error": compute_error(np.asarray(probabilities)[checked], expected),
             "mean error": compute_error(model.means_, reference.means_),
             "covariance error": compute_error(model.covariances_, reference.covariances_),
         }
@@ -205,36 +221,93 @@ def print_report(table: pd.DataFrame) -> None:
     print(f"\n## errors against float64\n{errors.to_string(float_format='{:.1e}'.format)}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=0, help="seed of the shapes and the data")
-    parser.add_argument("--shape-count", type=int, default=8)
-    parser.add_argument(
-        "--timeout", type=float, default=160, help="skip shapes expected to end after this time (s)"
-    )
-    arguments = parser.parse_args()
+def start_gpu() -> None:
+    """Configure JAX and PyTorch and print their versions, or exit if either has no GPU."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
     if jax.default_backend() != "gpu" or not torch.cuda.is_available():
         sys.exit("JAX or PyTorch found no GPU. Install the CUDA builds of both.")
     torch.set_float32_matmul_precision("highest")
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, PyTorch {torch.__version__}")
 
+
+def check_results(table: pd.DataFrame) -> None:
+    """Exit with status 1 if a result is not on the device or exceeds its tolerance."""
+    errors = table.filter(ERROR_COLUMNS)
+    is_accurate = errors.le(table["dtype"].map(TOLERANCES), axis=0).all(axis=1)
+    if failure_count := int((~(is_accurate & table["is on device"])).sum()):
+        sys.exit(f"{failure_count} results are not on the device or exceed {TOLERANCES}.")
+
+
+def benchmark_single(seed: int, shape_count: int, timeout: float) -> None:
+    """Time the classifiers that have one Gaussian in each class."""
+    start_gpu()
     start, max_duration, records = time.perf_counter(), 0.0, []
-    for shape in draw_shapes(arguments.seed, arguments.shape_count):
+    for shape in draw_shapes(seed, shape_count):
         shape_start = time.perf_counter()
-        if records and shape_start - start + max_duration > arguments.timeout:
-            print(f"(N, D, K) = {shape}: skipped, --timeout is {arguments.timeout:g} s")
+        if records and shape_start - start + max_duration > timeout:
+            print(f"(N, D, K) = {shape}: skipped, --timeout is {timeout:g} s")
             continue
-        records += benchmark_shape(shape, arguments.seed)
+        records += benchmark_shape(shape, seed)
         duration = time.perf_counter() - shape_start
         max_duration = max(max_duration, duration)
         print(f"(N, D, K) = {shape}: {duration:.0f} s", flush=True)
-
     table = pd.DataFrame(records)
     print_report(table)
-    is_accurate = table[ERROR_COLUMNS].le(table["dtype"].map(TOLERANCES), axis=0).all(axis=1)
-    if failure_count := int((~(is_accurate & table["is on device"])).sum()):
-        sys.exit(f"{failure_count} results are not on the device or exceed {TOLERANCES}.")
+    check_results(table)
+
+
+def time_stack(model, reference, X: np.ndarray) -> dict:
+    """Time `model` on the device, and compare every row with the float64 `reference` on the CPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        cpu = time_calls({"cpu": partial(reference.predict_proba, X)}).loc["cpu"]
+    with jax.enable_x64(model.dtype == "float64"):
+        rows = jnp.asarray(X.astype(model.dtype)).block_until_ready()
+        first, warm = measure_times(lambda: model.predict_proba(rows).block_until_ready())
+        probabilities = model.predict_proba(rows)
+        return {
+            "first predict": first,
+            "predict": warm,
+            "CPU float64": cpu["warm"],
+            "is on device": is_on_gpu(probabilities),
+            "proba error": compute_error(probabilities, cpu["result"]),
+        }
+
+
+def benchmark_stack(seed: int, **_) -> None:
+    """Time `AutoGaussianClassifier.predict_proba` on complete rows, and with 10% missing values."""
+    start_gpu()
+    records = []
+    for N, D, K in STACK_SHAPES:
+        X, y = simulate_skewed_mixtures(STACK_TRAINING_ROW_COUNT + N, D, K, seed)
+        X_train, X_test = np.split(X.astype(np.float64), [STACK_TRAINING_ROW_COUNT])
+        with jax.default_device(jax.devices("cpu")[0]):
+            models = {
+                dtype: bg.AutoGaussianClassifier(dtype=dtype).fit(X_train, y[: len(X_train)])
+                for dtype in TOLERANCES
+            }
+        uniform = np.random.default_rng(seed + 2).random(X_test.shape)
+        for missing_fraction in (0, 0.1):
+            rows = np.where(uniform < missing_fraction, np.nan, X_test)
+            for dtype, model in models.items():
+                member_count = len(model.discriminant_.members)
+                records.append(
+                    {"N": N, "D": D, "K": K, "members": member_count}
+                    | {"missing": missing_fraction, "dtype": dtype}
+                    | time_stack(model, models["float64"], rows)
+                )
+    table = pd.DataFrame(records)
+    print(f"\n## stack\n{table.to_string(float_format='{:.4g}'.format, index=False)}")
+    check_results(table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=0, help="seed of the shapes and the data")
+    parser.add_argument("--shape-count", type=int, default=8)
+    parser.add_argument(
+        "--timeout", type=float, default=300, help="skip shapes expected to end after this time (s)"
+    )
+    run_sections(parser, [benchmark_single, benchmark_stack])
 
 
 if __name__ == "__main__":
