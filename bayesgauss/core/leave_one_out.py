@@ -54,6 +54,26 @@ from bayesgauss.core.structure import (
 MIN_REMAINING_DETERMINANT = 1e-12  # below this fraction, the row alone kept the matrix regular
 
 
+class MaskedFeatures(NamedTuple):
+    """Variants of a dense model that each marginalise at most one feature j, with P = Ψ⁻¹."""
+
+    direction: Float[Array, "C V D"]  # P[j] / √P[j, j], along which a residual no longer counts
+    log_det_change: Float[Array, "C V"]  # log P[j, j]
+    count: Integer[Array, " V"]  # type: ignore[assignment]  # hides tuple.count
+
+
+def mask_features(discriminant: Discriminant, masks: Bool[Array, "V D"]) -> MaskedFeatures:
+    """Describe ``masks``, each true for at most one feature, in O(D²) operations each."""
+    xp = get_backend(masks, discriminant.whitener)
+    masks = masks & discriminant.active
+    columns = discriminant.whitener.mT[:, masks.argmax(1)] * masks.any(1)[:, None]
+    if (correction := discriminant.correction) is not None:
+        columns = columns - xp.matmul(xp.matmul(columns, correction.mT), correction)
+    precision = xp.matmul(columns, discriminant.whitener)
+    diagonal = replace_zeros((precision * masks).sum(2))
+    return MaskedFeatures(precision / xp.sqrt(diagonal)[:, :, None], xp.log(diagonal), masks.sum(1))
+
+
 @pytree
 class Downdate:
     """Fitted components, ready to have rows removed.
@@ -77,6 +97,7 @@ class Downdate:
     tail_df: Scalar | None = None
     component_class: Integer[Array, " M"] | None = None  # rows cannot be removed from a mixture
     discriminant: Discriminant | None = None  # with the whitener of Ψ, to marginalise
+    masked: MaskedFeatures | None = None  # with one prior; its variants take the axis L
 
 
 def create_downdate(
@@ -169,7 +190,7 @@ class _Products(NamedTuple):
 
     terms: list[Float[Array, "M L B N"]]  # aΨ⁻¹a, then bΨ⁻¹b and aΨ⁻¹b where they are needed
     log_det: Float[Array, "C L #N"]
-    dimension: Float[Array, "#N"]
+    dimension: Float[Array, "..."]  # broadcasts to (L, N)
 
 
 class _Density(NamedTuple):
@@ -177,8 +198,27 @@ class _Density(NamedTuple):
 
     coefficients: LogDensityCoefficients  # the constant includes the determinant
     distance: Float[Array, "M L B N"]
-    dimension: Float[Array, "#N"]
+    dimension: Float[Array, "..."]
     has_rows: Bool[Array, "M L #N"]
+
+
+def _measure_masked_rows(
+    downdate: Downdate,
+    masked: MaskedFeatures,
+    X: Float[Array, "N D"],
+    labels: Integer[Array, " N"] | None,
+) -> _Products:
+    """Measure complete, centered rows once, and subtract each masked feature's contribution."""
+    xp = get_backend(X)
+    location = downdate.posterior.mean - downdate.center
+    a = xp.matmul(masked.direction, X.T) - xp.matmul(masked.direction, location[:, :, None])
+    b = None if labels is None else xp.matmul(masked.direction, (X - location[labels]).T)
+    pairs = zip(_compute_inner_products(downdate, X, labels), multiply_pairs(a, b), strict=True)
+    return _Products(
+        [total - contribution[:, :, None] for total, contribution in pairs],
+        (downdate.log_det + masked.log_det_change)[:, :, None],
+        downdate.dimension - masked.count[:, None],
+    )
 
 
 def _measure_rows(
@@ -189,6 +229,8 @@ def _measure_rows(
 ) -> _Products:
     """Measure rows from every mean; given ``labels``, also their residuals from their own."""
     X = X - downdate.center
+    if downdate.masked is not None:
+        return _measure_masked_rows(downdate, downdate.masked, X, labels)
     log_det = downdate.log_det[:, :, None]
     if not max_missing or downdate.discriminant is None:
         return _Products(_compute_inner_products(downdate, X, labels), log_det, downdate.dimension)

@@ -10,6 +10,9 @@ from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 
 import bayesgauss as bg
+from bayesgauss.data.rows import LabeledRows
+from bayesgauss.fitting.held_out.leave_one_out import score_without_rows
+from bayesgauss.fitting.result import get_fit_result
 
 X, y = simulate_gaussian_data(n_rows=60, n_features=3)
 
@@ -151,3 +154,21 @@ def test_invalid_arguments_raise():
         bg.feature_importance(model, X, y + 1)
     with pytest.raises(ValueError, match="infinite in row 0"):
         bg.feature_importance(model, np.where(np.eye(60, 3), np.inf, X), y)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+@pytest.mark.parametrize("feature_count", [5, 300])
+def test_masked_variants_equal_marginalizing_each_alone(covariance_type, feature_count):
+    rows, labels = simulate_gaussian_data(n_rows=30, n_features=feature_count)
+    rows[:, 2] = 1  # an ignored feature
+    result = get_fit_result(bg.BayesianGaussianClassifier(covariance_type).fit(rows, labels))
+    member = result.best_member
+    is_low_rank = covariance_type == "full" and feature_count == 300
+    assert (member.statistics.factor is not None) == is_low_rank
+    masked = np.where(np.eye(5, feature_count, -1)[:, None], np.nan, rows)
+    weight = np.ones(len(rows))
+    actual = score_without_rows(member, LabeledRows(rows, labels, weight), "log_density", masked, 5)
+    for variant, scores in zip(masked, actual, strict=True):
+        incomplete = LabeledRows(variant, labels, weight)
+        expected = score_without_rows(member, incomplete, "log_density", variant[None], 5)
+        assert_same(scores, expected[0], 1e-9)

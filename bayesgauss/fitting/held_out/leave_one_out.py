@@ -19,6 +19,7 @@ from bayesgauss.core.leave_one_out import (
     compute_held_out_outlier_scores,
     compute_leverage,
     create_downdate,
+    mask_features,
     subtract_weight,
 )
 from bayesgauss.core.shrinkage import Shrinkage
@@ -60,19 +61,31 @@ def _prepare_downdate(member: Member) -> Downdate:
     )
 
 
-def _apply_closed_form(kernel: Callable, member: Member, rows: LabeledRows) -> np.ndarray:
-    operand = Operand(_prepare_downdate(member))
+def _apply_closed_form(
+    kernel: Callable,
+    member: Member,
+    rows: LabeledRows,
+    masks: Bool[np.ndarray, "V D"] | None = None,
+) -> Float[np.ndarray, "V N _"]:
+    """Apply ``kernel`` to rows. ``masks`` need complete rows and a dense covariance."""
+    downdate = _prepare_downdate(member)
     statistics = member.statistics
     class_count, feature_count = statistics.mean.shape
+    width = downdate.basis.shape[1]
+    if masks is not None:
+        assert downdate.discriminant is not None
+        downdate = dataclasses.replace(downdate, masked=mask_features(downdate.discriminant, masks))
+        width += len(masks)
+    operand = Operand(downdate)
     return score_rows(
         operator.call,
         kernel,
         (operand, operand),
         Table(rows.values, Schema(feature_count)),
         Removal(rows.labels, rows.weights),
-        cost=RowCost(class_count * operand.host.basis.shape[1] + feature_count, 256),
+        cost=RowCost(class_count * width + feature_count, 256),
         dense=statistics.structure.dense,
-    )[:, 0]  # under the only prior
+    ).swapaxes(0, 1)
 
 
 def compute_level_terms(member: Member, rows: LabeledRows) -> Float[np.ndarray, "N K"]:
@@ -109,7 +122,7 @@ def _find_rank_changes(member: Member, rows: LabeledRows) -> Bool[np.ndarray, " 
     leverage = odds[:, None] * np.square(rows.values - moments.mean) / variance
     leverage = np.nan_to_num(leverage).max(1)
     if member.prior is None:
-        leverage = np.fmax(leverage, _apply_closed_form(compute_leverage, member, rows)[:, 0])
+        leverage = np.fmax(leverage, _apply_closed_form(compute_leverage, member, rows)[0, :, 0])
     return leverage > 1 - 1e3 * MIN_REMAINING_DETERMINANT
 
 
@@ -143,7 +156,10 @@ def score_without_rows(
     masked: Float[np.ndarray, "V N D"],
     max_refit_count: int | None,
 ) -> Float[np.ndarray, "V N K"]:
-    """Score ``masked`` variants of rows, each row without its weight in the member's statistics."""
+    """Score ``masked`` variants of rows, each row without its weight in the member's statistics.
+
+    A variant masks at most one further column, which is the same in all rows.
+    """
     statistics = member.statistics
     variant_count = len(masked)
 
@@ -159,8 +175,15 @@ def score_without_rows(
     mapped = member.map_to_features(rows)
     needs_refit = _find_rank_changes(member, mapped)
     if len(indices := np.flatnonzero(~needs_refit)):
-        part = member.map_to_features(stack_variants(indices))
-        scores[:, indices] = _apply_closed_form(_CLOSED_FORMS[output], member, part).reshape(shape)
+        kernel = _CLOSED_FORMS[output]
+        masks = np.isnan(member.map_to_features(stack_variants(indices[:1])).values)
+        if statistics.structure.dense and masks.any() and not np.isnan(mapped.values).any():
+            scores[:, indices] = _apply_closed_form(
+                kernel, member, select_rows(mapped, indices), masks
+            )
+        else:
+            part = member.map_to_features(stack_variants(indices))
+            scores[:, indices] = _apply_closed_form(kernel, member, part).reshape(shape)
 
     indices = np.flatnonzero(needs_refit)
     indices = indices[np.argsort(rows.labels[indices], kind="stable")]

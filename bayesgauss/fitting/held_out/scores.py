@@ -187,7 +187,7 @@ class HeldOut:
     ) -> Float[np.ndarray, "V n K"]:
         """Return each class's "log_density", or in a column of one the least "outlier_score".
 
-        ``masked`` holds variants of the rows with further missing values; by default, the rows.
+        ``masked`` holds variants of the rows with at most one column masked; by default, the rows.
         Log-densities are relative to each row's largest.
         """
         scores = self._score_unnormalized(member, indices, output, masked)
