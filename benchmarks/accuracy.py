@@ -75,7 +75,8 @@ def print_report(scores: pd.Series) -> None:
         for name in names:
             ratio = (table[name] + OFFSET) / (table[group] + OFFSET)
             losses = ", ".join(ratio.index[ratio > 1 + 1e-9]) or "none"
-            print(f"{name}: {gmean(ratio):.3f} of the best {group} peer; worse on {losses}")
+            mean = f"{gmean(ratio):.3f} (median {ratio.median():.3f})"
+            print(f"{name}: {mean} of the best {group} peer; worse on {losses}")
     regressions = table.index[table["auto"] > 1.1 * table["calibrated"] + 0.01]
     print(f"auto is over 10% + 0.01 above calibrated on: {', '.join(regressions) or 'none'}")
 

@@ -178,11 +178,14 @@ class CandidateFitter:
         best, other = sorted([raw, transformed or raw], key=lambda each: each.log_loss)
         # Mixtures alternate between the feature sets and the clustering metrics, for variety.
         plan: list[tuple[Candidate, dict[str, Any]]] = [
+            (best, {"tail_df": _TAIL_DF}),
             (best, {"covariance_type": "tied"}),
+            (other, {"covariance_type": "tied"}),
             (best, {"component_count": 2}),
             (best, {"component_count": 4, "tail_df": _TAIL_DF}),
             (other, {"component_count": 8}),
             (best, {"component_count": 16, "metric": "pooled"}),
+            (other, {"component_count": 48}),
             (best, {"component_count": 48}),
             (best, {"component_count": 48, "metric": "pooled"}),
         ]
