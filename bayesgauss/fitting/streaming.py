@@ -24,8 +24,10 @@ from bayesgauss.fitting.summaries.intake import Batch, merge_batches
 from bayesgauss.fitting.summaries.isolated import warn_of_isolated_values
 from bayesgauss.fitting.summaries.reservoir import Reservoir
 from bayesgauss.fitting.summaries.summary import Summary, get_sample_size
-from bayesgauss.fitting.tuning.search import PriorSearch
+from bayesgauss.fitting.tuning.search import SEARCH_ROW_COUNT, PriorSearch, Setting
 from bayesgauss.model.member import MIN_THREADED_BLAS_FEATURES, Member
+
+_SETTLED_ROWS_PER_FEATURE = 10  # in every class; with more, γ and the target hardly matter
 
 
 def _has_doubled(count: np.ndarray, earlier_count: np.ndarray) -> bool:
@@ -52,9 +54,26 @@ def _inherit_tuning(settings: Settings, member: Member, earlier: Member) -> Memb
     )
 
 
+def _get_settled_setting(member: Member, tuned_at: np.ndarray) -> Setting | None:
+    """Return the prior's γ and target, if they were chosen on enough rows to be kept."""
+    if not isinstance(prior := member.prior, Shrinkage):
+        return None
+    statistics = member.statistics
+    row_count = tuned_at[statistics.count > 0] / prior.unit_weight
+    min_class_size = _SETTLED_ROWS_PER_FEATURE * statistics.active.sum()
+    if row_count.sum() < SEARCH_ROW_COUNT or row_count.min() < min_class_size:
+        return None
+    return float(prior.diagonal_share), int(prior.by_range)
+
+
 def _tune_member(
-    settings: Settings, summary: Summary, member: Member, stream: StreamState
+    settings: Settings,
+    summary: Summary,
+    member: Member,
+    stream: StreamState,
+    setting: Setting | None,
 ) -> Member:
+    """Tune the prior and the temperature. Given a ``setting``, only the prior's λ is searched."""
     if not settings.is_tuned:
         return set_unit_weight(member, summary)
     if summary.sample is None:
@@ -66,7 +85,7 @@ def _tune_member(
     with limit_blas_threads(summary.schema.feature_count < MIN_THREADED_BLAS_FEATURES):
         if settings.has_automatic_prior:
             search = PriorSearch(member, held_out, stream.history)
-            member = member.copy_with(prior=search.choose_shrinkage())
+            member = member.copy_with(prior=search.choose_shrinkage(setting))
         member = member.copy_with(method=settings.method)
         if not settings.calibrate:
             return member
@@ -98,8 +117,9 @@ def fit_batch(
         saved_held_out = previous.saved_held_out if len(indices) == len(count) else None
     validate_posterior(member, summary.classes)
     if force_tuning or _has_doubled(count, stream.tuned_at):
+        setting = None if force_tuning else _get_settled_setting(member, stream.tuned_at)
         stream = dataclasses.replace(stream, tuned_at=count)
-        member = _tune_member(settings, summary, member, stream)
+        member = _tune_member(settings, summary, member, stream, setting)
     if member.method != settings.method:
         member = member.copy_with(method=settings.method)
     stream = dataclasses.replace(stream, is_calibrated=settings.calibrate)

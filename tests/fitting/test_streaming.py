@@ -24,6 +24,7 @@ import bayesgauss as bg
 from bayesgauss.data.rows import LabeledRows
 from bayesgauss.fitting.summaries.repeats import hash_rows
 from bayesgauss.fitting.summaries.reservoir import Reservoir
+from bayesgauss.fitting.tuning.search import PriorSearch
 
 
 def copy_by_pickle(model):
@@ -320,3 +321,19 @@ def test_threads_share_a_model(create_classifier, iris):
     with ThreadPoolExecutor(8) as pool:
         for batch, proba in zip(batches, pool.map(shared.predict_proba, batches), strict=True):
             assert (proba == alone.predict_proba(batch)).all()
+
+
+def test_long_stream_searches_every_setting_again_only_for_a_new_class(monkeypatch):
+    row_counts = []
+    choose_setting = PriorSearch.choose_setting
+
+    def record_search(search):
+        row_counts.append(search.class_weight.sum())
+        return choose_setting(search)
+
+    monkeypatch.setattr(PriorSearch, "choose_setting", record_search)
+    rng = np.random.default_rng(0)
+    model = bg.BayesianGaussianClassifier()
+    for labels in [np.arange(1000) % 2] * 4 + [np.full(1000, 2)]:
+        model.partial_fit(rng.normal(labels[:, None], size=(1000, 3)), labels)
+    assert row_counts == [1000, 2000, 5000]

@@ -252,10 +252,10 @@ class PriorSearch:
             settings.append((diagonal_share, by_range))
         return min(settings, key=self.get_loss)
 
-    def choose_shrinkage(self) -> Shrinkage:
+    def choose_shrinkage(self, setting: Setting | None = None) -> Shrinkage:
         # λ matters most, so it gets more rows.
         more_rows = len(self.sample.removed) > 2 * self.row_limit
-        return self.choose_strength(self.choose_setting(), more_rows)
+        return self.choose_strength(setting or self.choose_setting(), more_rows)
 
     def record_history(self) -> SearchHistory:
         settings = list_settings(self.structure)
