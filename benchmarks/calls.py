@@ -77,6 +77,8 @@ def benchmark_fitted(row_counts):
         return {name: partial(getattr(model, name), X) for name in METHODS} | {
             "predict_proba, 10% missing": partial(model.predict_proba, insert_missing_values(X)),
             "loo_proba": partial(model.loo_proba, X, y),
+            "loo": partial(bg.loo, model, X, y),
+            "uncertainty, up to 2,000 rows": partial(bg.uncertainty, model, X[:2000]),
             "feature_importance, 500 new rows": partial(bg.feature_importance, model, *test_set),
             "summary": lambda: str(getattr(model, "best_estimator_", model).summary()),
             "sample": partial(model.sample, len(X)),
