@@ -33,6 +33,7 @@ from bayesgauss.fitting.held_out.calibration import (
     fit_temperature,
 )
 from bayesgauss.fitting.held_out.leave_one_out import count_refits, score_without_rows
+from bayesgauss.fitting.latent.em import DEFAULT_TOLERANCE
 from bayesgauss.fitting.latent.learner import Learner
 from bayesgauss.fitting.summaries.sample import TrainingSample
 from bayesgauss.model.member import Member
@@ -40,6 +41,8 @@ from bayesgauss.model.model import Model
 from bayesgauss.model.prediction import score_under_member
 
 _MAX_SCORE_RANGE = 1e6
+# Of EM, in standard deviations. Removing a fold moves a mean of under 2,500 rows by more than this.
+_FOLD_TOLERANCE = 1e-2
 MAX_ROW_COUNT = 6144
 
 type Indices = Integer[np.ndarray, " n"]
@@ -165,7 +168,10 @@ class HeldOut:
 
     def get_fold_member(self, member: Member, fold: int) -> Member:
         if (member, fold) not in self._fold_members:
-            fitted = self.learners[fold].fit_member(member)
+            # Without a prior, or with unlabelled rows, stopping early makes the scores optimistic.
+            is_sensitive = member.prior is None or "label" in member.latent
+            tolerance = DEFAULT_TOLERANCE if is_sensitive else _FOLD_TOLERANCE
+            fitted = self.learners[fold].fit_member(member, tolerance)
             if self.leaves_one_out(member):
                 assignment = self.learner.partition(member, member.recipe.metrics[0])[0]
                 fitted = self.learner.get_step(member.recipe).accumulate(fitted, assignment)

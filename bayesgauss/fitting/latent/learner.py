@@ -12,7 +12,7 @@ from bayesgauss.core.scoring import ScoringOptions, compute_log_densities
 from bayesgauss.data.rows import fill_with_medians, split_rows
 from bayesgauss.fitting.latent.assignment import Assignment, assign_by_label
 from bayesgauss.fitting.latent.clustering import cluster_classes, standardize_rows
-from bayesgauss.fitting.latent.em import ExpectationStep, run_em
+from bayesgauss.fitting.latent.em import DEFAULT_TOLERANCE, ExpectationStep, run_em
 from bayesgauss.fitting.latent.ranks import choose_ranks, select_ranks
 from bayesgauss.fitting.latent.transforms import choose_transform
 from bayesgauss.fitting.summaries.accumulate import count_levels, create_empty_statistics
@@ -105,7 +105,7 @@ class Learner:
             total += weight[block] @ scores[labels, np.arange(len(labels))]
         return round(total, 6)  # so that equal starts tie alike in any units
 
-    def fit_member(self, template: Member) -> Member:
+    def fit_member(self, template: Member, tolerance: float = DEFAULT_TOLERANCE) -> Member:
         recipe = template.recipe
         step = self.get_step(template.recipe)
         members = [self.start_member(template, metric)[0] for metric in recipe.metrics]
@@ -116,7 +116,7 @@ class Learner:
             members = [run_em(each, step, count)[0] for each in members]
             member = max(members, key=self._compute_log_likelihood)
             remaining_count -= count
-        member = run_em(member, step, remaining_count)[0]
+        member = run_em(member, step, remaining_count, tolerance)[0]
         if (features := member.features) is None or features.level_frequency is None:
             return member
         # A prediction marginalises the indicators of a missing level, which the fit imputed.
