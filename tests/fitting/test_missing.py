@@ -1,5 +1,7 @@
 """Missing values: marginalisation and EM."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from oracles import (
@@ -20,6 +22,7 @@ from sklearn.model_selection import StratifiedShuffleSplit, cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import bayesgauss as bg
+from bayesgauss.fitting.latent import em
 from bayesgauss.fitting.latent.em import ExpectationStep
 
 
@@ -189,3 +192,21 @@ def test_em_is_more_accurate_than_mean_imputation(shared_data, classifier):
         for model in (classifier(), make_pipeline(SimpleImputer(), classifier()))
     )
     assert ours > imputed
+
+
+def test_extrapolation_reaches_the_estimate_of_plain_em_in_fewer_steps(monkeypatch):
+    rng = np.random.default_rng(0)
+    labels = np.arange(200) % 2
+    rows = rng.normal(labels[:, None], size=(200, 4)).cumsum(1)
+    rows[rng.random(rows.shape) < 0.4] = np.nan
+    with mock.patch.object(
+        em.ExpectationStep, "iterate", autospec=True, side_effect=em.ExpectationStep.iterate
+    ) as iterate:
+        actual = bg.GaussianClassifier().fit(rows, labels)
+        step_count = iterate.call_count
+        iterate.reset_mock()
+        monkeypatch.setattr(em, "_MAX_STEP_LENGTH", 1)
+        expected = bg.GaussianClassifier().fit(rows, labels)
+    assert step_count < iterate.call_count / 2
+    np.testing.assert_allclose(actual.means_, expected.means_, atol=1e-5)
+    np.testing.assert_allclose(actual.covariances_, expected.covariances_, atol=1e-5)

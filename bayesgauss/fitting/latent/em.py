@@ -8,6 +8,7 @@ from functools import cached_property, reduce
 import numpy as np
 from jaxtyping import Float, Integer
 
+from bayesgauss.backend import Array
 from bayesgauss.core.features import FeatureMap
 from bayesgauss.core.marginal import Imputer
 from bayesgauss.core.statistics import ClassStatistics, find_varying_features
@@ -36,6 +37,7 @@ from bayesgauss.model.member import Member
 
 # In standard deviations. A posterior built on expected statistics is no more accurate than this.
 DEFAULT_TOLERANCE = 1e-3
+_MAX_STEP_LENGTH = 16  # of an extrapolation; 1 gives two plain EM steps
 
 type _Gaussians = tuple[Float[np.ndarray, "M D"], Matrices]  # means and whiteners
 
@@ -167,13 +169,43 @@ def run_em(
     member: Member, step: ExpectationStep, max_iterations: int, tolerance: float = DEFAULT_TOLERANCE
 ) -> tuple[Member, float]:
     """Iterate until means and covariances stop moving. Also return their last change."""
+    # With unknown labels or components, extrapolation may reach another local maximum.
+    extrapolates = member.prior is None and member.latent == {"missing"}
+    history: list[ClassStatistics] = []
     change = 0.0
     for _ in track_progress(range(max_iterations if member.latent else 0), "EM"):
+        if len(history) == 3:
+            member = _extrapolate_statistics(member, *history)
+            history.clear()
         before = member
         member = step.iterate(member)
-        if not (change := _compute_change(before.statistics, member.statistics)) > tolerance:
+        change = float(np.abs(_compute_changes(before.statistics, member.statistics)).max())
+        if not change > tolerance:
             break
+        if extrapolates:
+            history.append(member.statistics)
     return member, change
+
+
+def _extrapolate_statistics(
+    member: Member, first: ClassStatistics, second: ClassStatistics, third: ClassStatistics
+) -> Member:
+    """Extrapolate from three successive estimates by SQUAREM (Varadhan and Roland, 2008)."""
+    velocity = _compute_changes(first, second)
+    acceleration = _compute_changes(second, third) - velocity
+    length = np.clip(np.linalg.norm(velocity) / np.linalg.norm(acceleration), 1, _MAX_STEP_LENGTH)
+
+    def extrapolate_array(a: Array, b: Array, c: Array) -> Array:
+        return a + 2 * length * (b - a) + length**2 * ((c - b) - (b - a))
+
+    statistics = dataclasses.replace(
+        third,
+        mean=extrapolate_array(first.mean, second.mean, third.mean),
+        scatter=extrapolate_array(first.scatter, second.scatter, third.scatter),
+    )
+    extrapolated = member.copy_with(statistics=statistics)
+    # EM could not leave a singular covariance again.
+    return member if extrapolated.has_floor else extrapolated
 
 
 def _compute_covariances(statistics: ClassStatistics) -> Matrices:
@@ -181,20 +213,18 @@ def _compute_covariances(statistics: ClassStatistics) -> Matrices:
     return scale_matrices(statistics.scatter, 1 / replace_zeros(count))
 
 
-def _compute_change(before: ClassStatistics, after: ClassStatistics) -> float:
-    """Return the largest change of a mean or covariance, in its component's standard deviations."""
+def _compute_changes(before: ClassStatistics, after: ClassStatistics) -> Float[np.ndarray, " P"]:
+    """Return the change of each mean and covariance, in its component's standard deviations."""
     if before.scatter.shape != after.scatter.shape or len(before.count) != len(after.count):
-        return np.inf
+        return np.array([np.inf])
     covariance = _compute_covariances(after)
     variance = get_diagonal(covariance)
     span = after.maximum - after.minimum
     variance = variance + np.median(variance, axis=0) + 1e-24 * np.square(span)
     deviation = np.where(after.active, np.sqrt(variance), np.inf)
     unit = deviation[:, :, None] * deviation[:, None] if covariance.ndim == 3 else deviation**2
-    covariance_change = np.abs(covariance - _compute_covariances(before)) / unit
-    mean_change = np.abs(after.mean - before.mean) / deviation
+    covariance_change = (covariance - _compute_covariances(before)) / unit
+    mean_change = (after.mean - before.mean) / deviation
     is_present = after.count > 1e-3 * after.count.mean()  # a vanishing component moves freely
-    return max(
-        float(covariance_change[after.structure.pool_classes(is_present) > 0].max()),
-        float(mean_change[is_present].max()),
-    )
+    covariance_change = covariance_change[after.structure.pool_classes(is_present) > 0]
+    return np.append(covariance_change, mean_change[is_present])
