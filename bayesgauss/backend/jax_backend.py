@@ -141,6 +141,17 @@ class JaxBackend:
     def invert_lower(self, lower: Float[Array, "C D D"]) -> Float[Array, "C D D"]:
         return _apply_sequentially(_invert_lower, lower)
 
+    def apply_in_place(self, name: str, values: Array, *arguments: float) -> Array:
+        return getattr(jnp, name)(values, *arguments)
+
+    def compute_arcsinh(self, values: Array) -> Array:
+        return jnp.arcsinh(values)
+
+    def compute_monomials(self, X: Float[Array, "N D"]) -> Float[Array, "T N"]:
+        factors = jnp.pad(self.transpose_rows(X), ((1, 0), (0, 0)), constant_values=1)
+        rows, columns = jnp.tril_indices(len(factors))
+        return factors[rows] * factors[columns]
+
     def compute_triangular_distances(
         self, whitener: Float[Array, "K D D"], offset: Float[Array, "K D"], X: Float[Array, "N D"]
     ) -> Float[Array, "K N"]:

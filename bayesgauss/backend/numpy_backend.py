@@ -32,6 +32,12 @@ def split_bands(feature_count: int, band_count: int) -> list[tuple[int, int]]:
     return list(pairwise(feature_count * band // band_count for band in range(band_count + 1)))
 
 
+def invert_permutation(order: Integer[np.ndarray, " N"]) -> Integer[np.ndarray, " N"]:
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return inverse
+
+
 class NumpyBackend:
     max_sweep_size = 8
     digamma = staticmethod(special.digamma)
@@ -94,9 +100,14 @@ class NumpyBackend:
         return largest, scores - largest
 
     def reduce_segments(self, name: str, values: Array, segment: Array, count: int) -> Array:
-        starts = np.searchsorted(segment, np.arange(count + 1)).tolist()
-        reduce = np.add.reduce if name == "sum" else np.maximum.reduce
-        return np.stack([reduce(values[start:stop]) for start, stop in pairwise(starts)])
+        starts = np.searchsorted(segment, np.arange(count + 1))
+        operation = np.add if name == "sum" else np.maximum
+        if values.size < _MIN_LOOP_ELEMENTS:  # reduceat saves calls, but is slow for each element
+            return operation.reduceat(values, starts[:-1])
+        result = np.empty((count, *values.shape[1:]), values.dtype)
+        for index, (start, stop) in enumerate(pairwise(starts.tolist())):
+            operation.reduce(values[start:stop], out=result[index, ...])
+        return result
 
     def sum_by_index(
         self, index: Integer[Array, " N"], values: Float[Array, " N"], count: int
@@ -110,11 +121,12 @@ class NumpyBackend:
         vectors: Float[Array, "N J"],
     ) -> Float[Array, "N I"]:
         order = np.argsort(index)
+        starts = np.searchsorted(index[order], np.arange(len(matrices) + 1)).tolist()
+        vectors = vectors.take(order, axis=0)
         products = np.empty((len(index), matrices.shape[1]))
-        starts = np.searchsorted(index[order], np.arange(len(matrices) + 1))
-        for matrix, rows in zip(matrices, np.split(order, starts[1:-1]), strict=True):
-            products[rows] = vectors[rows] @ matrix.T
-        return products
+        for matrix, (start, stop) in zip(matrices, pairwise(starts), strict=True):
+            np.matmul(vectors[start:stop], matrix.T, out=products[start:stop])
+        return products.take(invert_permutation(order), axis=0)
 
     def eigh(self, matrices: Float[Array, "C D D"]) -> tuple[Array, Array]:
         result = np.linalg.eigh(np.nan_to_num(matrices))
@@ -139,6 +151,31 @@ class NumpyBackend:
         for matrix in inverse:  # LAPACK is column-major, so it sees upper triangles
             lapack.dtrtri(matrix.T, overwrite_c=True)
         return inverse
+
+    def apply_in_place(self, name: str, values: Array, *arguments: float) -> Array:
+        return getattr(np, name)(values, *arguments, out=values)
+
+    def compute_arcsinh(self, values: Array) -> Array:
+        size = np.abs(values)
+        if values.size < _MIN_LOOP_ELEMENTS or (size > np.finfo(size.dtype).max ** 0.5 / 2).any():
+            return np.arcsinh(values)
+        # log(|x| + sqrt(x² + 1)) takes half the time of the C library's asinh.
+        result = np.square(size)
+        result += 1
+        np.sqrt(result, out=result)
+        result += size
+        np.log(result, out=result)
+        return np.copysign(result, values, out=result)
+
+    def compute_monomials(self, X: Float[Array, "N D"]) -> Float[Array, "T N"]:
+        size = X.shape[1] + 1
+        factors = np.ones((size, len(X)), X.dtype)
+        factors[1:] = X.T
+        monomials = np.empty((size * (size + 1) // 2, len(X)), X.dtype)
+        for index, factor in enumerate(factors):
+            start = index * (index + 1) // 2
+            np.multiply(factors[: index + 1], factor, out=monomials[start : start + index + 1])
+        return monomials
 
     def compute_triangular_distances(
         self, whitener: Float[Array, "K D D"], offset: Float[Array, "K D"], X: Float[Array, "N D"]

@@ -101,6 +101,15 @@ class Backend(Protocol):
     def invert_lower(self, lower: Float[Array, "C D D"]) -> Float[Array, "C D D"]:
         """Invert lower-triangular matrices."""
 
+    def apply_in_place(self, name: str, values: Array, *arguments: float) -> Array:
+        """Return the elementwise function ``name`` of ``values``, which may be overwritten."""
+
+    def compute_arcsinh(self, values: Array) -> Array:
+        """Return asinh, with an absolute error near the machine epsilon for small ``values``."""
+
+    def compute_monomials(self, X: Float[Array, "N D"]) -> Float[Array, "T N"]:
+        """Return the lower triangle of zzᵀ, row by row, for each z = (1, x)."""
+
     def compute_triangular_distances(
         self, whitener: Float[Array, "K D D"], offset: Float[Array, "K D"], X: Float[Array, "N D"]
     ) -> Float[Array, "K N"]:

@@ -9,6 +9,7 @@ from bayesgauss.core.features import FeatureMap
 from bayesgauss.core.structure import Matrices, Structured, get_diagonal
 
 MAX_FLOAT32_OFFSET = 2**14  # standard deviations from zero, where rounding moves a row by 0.001
+_MIN_LOG_ODDS = -80.0  # changes no sum that includes 1, and exp is slow where it underflows
 
 
 @pytree
@@ -119,6 +120,7 @@ def sum_components(
     """Return the log-sum-exp of each class's components."""
     xp = get_backend(scores)
     largest = xp.stop_gradient(xp.reduce_segments("max", scores, component_class, class_count))
-    largest = xp.where(largest == -xp.inf, 0, largest)
-    odds = xp.exp(scores - largest[component_class])
+    shifted = xp.where(largest == -xp.inf, 0, -largest)[component_class]
+    shifted += scores
+    odds = xp.apply_in_place("exp", xp.apply_in_place("maximum", shifted, _MIN_LOG_ODDS))
     return largest + xp.log(xp.reduce_segments("sum", odds, component_class, class_count))

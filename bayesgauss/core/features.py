@@ -6,7 +6,9 @@ of earlier columns, L in all; index L stands for a missing value. The Gaussians 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Integer
@@ -82,19 +84,33 @@ def find_levels(features: FeatureMap, X: Float[Array, "N D"]) -> Integer[Array, 
 
 def map_features(features: FeatureMap, X: Float[Array, "N D"]) -> tuple[Array, Array | float]:
     """Return the Gaussian features, and each row's log-Jacobian over its observed values."""
+    return compute_features(features, X), compute_log_jacobian(features, X)
+
+
+def compute_log_jacobian(features: FeatureMap | None, X: Float[Array, "N D"]) -> Array | float:
+    if features is None or features.center is None or features.scale is None:
+        return 0
+    xp = get_backend(X, features.scale)
+    is_observed = (features.scale > 0) & ~xp.isnan(X)
+    difference = xp.where(is_observed, X - features.center, 0)
+    log_slope = xp.log(xp.hypot(replace_zeros(features.scale), difference))
+    return -xp.where(is_observed, log_slope, 0).sum(1)
+
+
+def compute_features(features: FeatureMap | None, X: Float[Array, "N D"]) -> Array:
+    if features is None:
+        return X
     xp = get_backend(X, features.scale, features.knots)
     if features.knots is not None and features.knot_scores is not None:
-        values = xp.take(X, features.columns, axis=1)
-        scores = list(map(xp.interp, values.T, features.knots, features.knot_scores))
-        return xp.where(xp.isfinite(values), xp.stack(scores, axis=1), values), 0
+        values = xp.asarray(X).T[features.columns]
+        scores = list(map(xp.interp, values, features.knots, features.knot_scores))
+        return xp.where(xp.isfinite(values), xp.stack(scores), values).T
     mapped = X
-    log_jacobian: Array | float = 0
     if features.center is not None and features.scale is not None:
         is_observed = (features.scale > 0) & ~xp.isnan(X)
         scale = replace_zeros(features.scale)
         difference = xp.where(is_observed, X - features.center, 0)
-        mapped = xp.where(is_observed, xp.arcsinh(difference / scale), X)
-        log_jacobian = -xp.where(is_observed, xp.log(xp.hypot(scale, difference)), 0).sum(1)
+        mapped = xp.where(is_observed, xp.compute_arcsinh(difference / scale), X)
     if any(features.level_counts):
         mapped = xp.where(np.array(features.level_counts) > 0, 0, mapped)
     if features.level_frequency is not None:
@@ -103,7 +119,55 @@ def map_features(features: FeatureMap, X: Float[Array, "N D"]) -> tuple[Array, A
         is_level = levels == np.arange(level_count)
         indicators = xp.where(levels == level_count, features.level_frequency, is_level)
         mapped = xp.concatenate([mapped, indicators.astype(mapped.dtype)], axis=1)
-    return mapped, log_jacobian
+    return mapped
+
+
+@pytree
+class SharedFeatures:
+    """The distinct maps of a stack's members, so that each is computed once."""
+
+    maps: tuple[FeatureMap | None, ...]
+    columns: tuple[Integer[Array, " P"] | None, ...]  # each member's, in its map's output; or all
+    map_indices: tuple[int, ...] = static()  # each member's
+
+
+def share_features(maps: Sequence[FeatureMap | None]) -> SharedFeatures:
+    """Merge equal maps, and the maps to normal scores that have equally many knots."""
+
+    def get_key(features: FeatureMap | None) -> Hashable:
+        if features is None or features.knots is not None:
+            return features and features.knots.shape[1]  # type: ignore[union-attr]
+        arrays = features.center, features.scale, features.level_frequency
+        return tuple(None if array is None else array.tobytes() for array in arrays)
+
+    keys = list(map(get_key, maps))
+    distinct_keys = list(dict.fromkeys(keys))
+    merged = []
+    columns: list[Array | None] = [None] * len(maps)
+    for key in distinct_keys:
+        group: dict[int, Any] = {i: each for i, each in enumerate(maps) if keys[i] == key}
+        features = next(iter(group.values()))
+        if features is not None and features.knots is not None:
+            tables = [np.c_[each.columns, each.knots, each.knot_scores] for each in group.values()]
+            table, inverse = np.unique(np.concatenate(tables), axis=0, return_inverse=True)
+            knots, scores = np.hsplit(table[:, 1:], 2)
+            features = replace(
+                features, columns=table[:, 0].astype(int), knots=knots, knot_scores=scores
+            )
+            parts = np.split(inverse, np.cumsum([len(each) for each in tables[:-1]], dtype=int))
+            for index, part in zip(group, parts, strict=True):
+                columns[index] = part
+        merged.append(features)
+    return SharedFeatures(tuple(merged), tuple(columns), tuple(map(distinct_keys.index, keys)))
+
+
+def compute_shared_features(shared: SharedFeatures, X: Float[Array, "N D"]) -> list[Array]:
+    """Return each member's Gaussian features."""
+    outputs = [compute_features(features, X) for features in shared.maps]
+    return [
+        outputs[index] if columns is None else outputs[index].T[columns].T
+        for index, columns in zip(shared.map_indices, shared.columns, strict=True)
+    ]
 
 
 def invert_transform(features: FeatureMap, mapped: Float[Array, "... D"]) -> Float[Array, "... D"]:

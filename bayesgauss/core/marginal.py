@@ -12,8 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
-from bayesgauss.backend import Array, get_backend
+from bayesgauss.backend import NUMPY, Array, get_backend
+from bayesgauss.backend.numpy_backend import invert_permutation
 from bayesgauss.core.discriminant import Discriminant
+from bayesgauss.core.expansion import Expansion
 from bayesgauss.core.structure import Matrices, compute_log_determinant, get_diagonal, replace_zeros
 
 _BATCH_ELEMENT_COUNT = 2**16
@@ -125,6 +127,50 @@ class Imputer(NamedTuple):
             terms = covariance * weight[part].ravel()
             uncertainty += np.bincount(elements.ravel(), terms.ravel(), precision.size)
         return uncertainty.reshape(precision.shape)
+
+
+def eliminate_missing(
+    expansion: Expansion, X: Float[np.ndarray, "N D"], missing: Bool[np.ndarray, "N D"]
+) -> tuple[Float[np.ndarray, "M N"], Float[np.ndarray, "M N"]]:
+    """Return gᵀP[S, S]⁻¹g and log det P[S, S], for centered rows that are zero where missing.
+
+    With g = (P(x − location))[S], the first is the row's squared distance less the minimum. Rows
+    are sorted by their missing count, so each elimination step takes a prefix, without padding.
+    """
+    missing_count = missing.sum(1)
+    order = np.argsort(-missing_count)
+    missing_count = missing_count[order]
+    # Step j takes the j-th missing column of each row that has more than j.
+    is_in_step = np.arange(missing_count.max(initial=0))[:, None] < missing_count
+    step, row = is_in_step.nonzero()
+    columns = np.zeros(is_in_step.shape, np.intp)
+    columns.T[is_in_step.T] = np.flatnonzero(missing[order]) % X.shape[1]
+    affine = np.c_[np.ones(len(X)), X].take(order[row], axis=0)
+    gradient = NUMPY.multiply_by_index(expansion.gradient, columns[step, row], affine)
+    sizes = is_in_step.sum(1).tolist()
+    gradients = np.split(gradient, np.cumsum(sizes[:-1], dtype=int))
+    correlation = expansion.correlation.reshape(-1, gradient.shape[1])
+    lower = [  # row j of the lower triangles, as (j + 1, size, M)
+        correlation.take(columns[j, :size] * X.shape[1] + columns[: j + 1, :size], axis=0)
+        for j, size in enumerate(sizes)
+    ]
+    reduction = np.zeros((len(X), gradient.shape[1]))
+    determinant = np.ones_like(reduction)
+    for j, size in reversed(list(enumerate(sizes))):
+        pivot = lower[j][j]
+        solution = gradients[j] / pivot
+        reduction[:size] += solution * gradients[j]
+        determinant[:size] *= pivot
+        for i, ratio in enumerate(lower[j][:j] / pivot):
+            gradients[i][:size] -= solution * lower[j][i]
+            lower[i][:, :size] -= ratio * lower[j][: i + 1]
+    inverse = invert_permutation(order)
+    coupled_count = np.count_nonzero(missing_count > 1)  # a single pivot is 1
+    np.log(determinant[:coupled_count], out=determinant[:coupled_count])
+    determinant[coupled_count:] = 0
+    log_det = expansion.log_precision @ missing.T.astype(float)
+    log_det += determinant.take(inverse, axis=0).T
+    return reduction.take(inverse, axis=0).T, log_det
 
 
 def multiply_pairs(a: Array, b: Array | None = None) -> list[Array]:

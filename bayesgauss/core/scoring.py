@@ -7,11 +7,13 @@ a fallback path, which ``ScoringOptions`` selects.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import Float, Integer
 
-from bayesgauss.backend import Array, Scalar, get_backend, pytree
+from bayesgauss.backend import NUMPY, Array, Scalar, get_backend, pytree, static
 from bayesgauss.core.density import (
     LogDensityCoefficients,
     compute_coefficients,
@@ -24,8 +26,17 @@ from bayesgauss.core.discriminant import (
     compute_correction_log_determinant,
     sum_components,
 )
-from bayesgauss.core.features import find_levels, map_features, sum_level_terms
-from bayesgauss.core.marginal import marginalize
+from bayesgauss.core.expansion import Expansion, evaluate_expansion, expand_distances
+from bayesgauss.core.features import (
+    SharedFeatures,
+    compute_features,
+    compute_log_jacobian,
+    compute_shared_features,
+    find_levels,
+    share_features,
+    sum_level_terms,
+)
+from bayesgauss.core.marginal import eliminate_missing, marginalize
 from bayesgauss.core.statistics import select_center
 from bayesgauss.core.structure import (
     compute_log_determinant,
@@ -33,6 +44,9 @@ from bayesgauss.core.structure import (
     multiply_stack,
     whiten_vectors,
 )
+
+_MAX_ELIMINATED_VALUES = 24  # in a row; with more, LAPACK is faster
+_FEATURES_PER_COMPONENT = 2  # with more, the monomials cost more than their product saves
 
 
 class ScoringOptions(NamedTuple):
@@ -54,6 +68,7 @@ class Scorer:
     coefficients: LogDensityCoefficients  # (M, 1) each; the constant includes the determinant
     slope: Float[Array, "K D"] | None  # where the discriminants are linear in the row
     intercept: Float[Array, "K 1"] | None
+    expansion: Expansion | None = None
 
 
 @pytree
@@ -63,6 +78,8 @@ class StackedScorer:
     weights: Float[Array, " J"]
     min_likelihood_ratio: Float[Array, " K"] | None
     class_offset: Float[Array, " K"] | None
+    features: SharedFeatures  # of the members in the sum
+    summed_indices: tuple[int, ...] = static()  # a member with zero weight need not be
 
 
 def get_member_scorers(scorer: Scorer | StackedScorer) -> tuple[Scorer, ...]:
@@ -107,6 +124,26 @@ def prepare_any_scorer(discriminant: Discriminant | StackedDiscriminant) -> Scor
         discriminant.weights,
         discriminant.min_likelihood_ratio,
         discriminant.class_offset,
+        SharedFeatures(
+            tuple(member.features for member in discriminant.members),
+            (None,) * len(members),
+            tuple(range(len(members))),
+        ),
+        tuple(range(len(members))),
+    )
+
+
+def optimize_scorer(scorer: Scorer | StackedScorer) -> Scorer | StackedScorer:
+    """Add the optimisations that depend on the parameters' values, which must be NumPy arrays."""
+    if isinstance(scorer, Scorer):
+        expansion = expand_distances(scorer.discriminant, scorer.location, scorer.coefficients)
+        return replace(scorer, expansion=expansion)
+    indices = tuple(np.flatnonzero(scorer.weights).tolist()) or (0,)
+    return replace(
+        scorer,
+        members=tuple(map(optimize_scorer, scorer.members)),  # type: ignore[arg-type]
+        features=share_features([scorer.members[i].discriminant.features for i in indices]),
+        summed_indices=indices,
     )
 
 
@@ -137,8 +174,10 @@ def center_rows(scorer: Scorer, X: Float[Array, "N D"], overflow_safe: bool) -> 
         scale = xp.abs(get_diagonal(scorer.discriminant.whitener))
         clip_threshold = xp.finfo(scale.dtype).max ** (1 / 3) / scale.max(0)
         size = xp.abs(centered)
-        factor = xp.where(size > clip_threshold, clip_threshold / size, 1).min(1)
-        centered = centered * xp.stop_gradient(factor)[:, None]
+        is_clipped = size > clip_threshold
+        if not xp.is_known_true(~is_clipped):
+            factor = xp.where(is_clipped, clip_threshold / size, 1).min(1)
+            centered = centered * xp.stop_gradient(factor)[:, None]
     return centered.astype(scorer.offset.dtype, copy=False)
 
 
@@ -160,6 +199,10 @@ def compute_squared_distances(
         return xp.square(whitener[:, :, None] * xp.transpose_rows(X) - offset[:, :, None])
     if whitener.ndim == 2:
         return xp.compute_diagonal_distances(whitener, offset, X)[:, None]
+    is_expanded = len(whitener) * _FEATURES_PER_COMPONENT >= X.shape[1]
+    if is_expanded and scorer.expansion is not None:
+        squared = evaluate_expansion(scorer.expansion, X)
+        return xp.apply_in_place("abs", squared)[:, None]  # rounding can give −1e-16
     if (correction := scorer.discriminant.correction) is None and len(whitener) == len(offset):
         return xp.compute_triangular_distances(whitener, offset, X)[:, None]
     whitened = xp.matmul(X, whitener[0].T)
@@ -188,9 +231,38 @@ def compute_row_distances(
         by_feature = discriminant.df is not None and discriminant.structure.form == "diagonal"
         squared = compute_squared_distances(scorer, X, options, by_feature)
         return Distances(squared, scorer.coefficients, None)
-    products, change, dimension = marginalize(discriminant, scorer.location, X, options.max_missing)
-    coefficients = _compute_coefficients(discriminant, dimension, scorer.log_det + change)
-    return Distances(products[0], coefficients, dimension)
+    xp = get_backend(X)
+    max_missing = min(options.max_missing, X.shape[1])
+    if xp is NUMPY and scorer.expansion is not None and max_missing <= _MAX_ELIMINATED_VALUES:
+        is_nan = np.isnan(X)
+        missing = is_nan & discriminant.active
+        X = np.where(is_nan, 0, X)
+        reduction, change = eliminate_missing(scorer.expansion, X, missing)
+        squared = compute_squared_distances(scorer, X, options, False)
+        squared -= reduction[:, None]
+        np.abs(squared, out=squared)  # rounding can give −1e-16
+        dimension = (discriminant.active & ~missing).sum(1, dtype=X.dtype)
+    else:
+        products, change, dimension = marginalize(discriminant, scorer.location, X, max_missing)
+        squared = products[0]
+    return Distances(squared, _compute_marginal_coefficients(scorer, dimension, change), dimension)
+
+
+def _compute_marginal_coefficients(
+    scorer: Scorer, dimension: Float[Array, " N"], log_det_change: Float[Array, "C N"]
+) -> LogDensityCoefficients:
+    discriminant = scorer.discriminant
+    xp = get_backend(dimension)
+    if xp is not NUMPY:
+        return _compute_coefficients(discriminant, dimension, scorer.log_det + log_det_change)
+    # A log-gamma ratio takes 12 logarithms, so it is computed once for each distinct dimension.
+    distinct, index = np.unique(dimension, return_inverse=True)
+    constant, rate, power = _compute_coefficients(discriminant, distinct, scorer.log_det)
+    constant = constant.take(index, axis=1)
+    constant -= log_det_change / 2
+    if power is not None and power.shape[1] > 1:
+        power = power.take(index, axis=1)
+    return LogDensityCoefficients(constant, rate, power)
 
 
 def compute_component_log_densities(distances: Distances, overflow_safe: bool) -> Array:
@@ -202,21 +274,49 @@ def compute_log_densities(
     scorer: Scorer, X: Float[Array, "N D"], options: ScoringOptions
 ) -> Float[Array, "K N"]:
     """Return log p(x | k)."""
+    mapped = compute_features(scorer.discriminant.features, X)
+    return _score_features(scorer, X, mapped, options, True)
+
+
+def _score_components(scorer: Scorer, X: Float[Array, "N D"], options: ScoringOptions) -> Array:
+    """Return the components' log-densities plus their log weights, as (M, N)."""
+    squared, (constant, rate, power), _ = compute_row_distances(scorer, X, options)
+    if scorer.discriminant.log_weight is not None:
+        constant = constant + scorer.discriminant.log_weight[:, None]
+    if scorer.expansion is None or power is None:
+        coefficients = LogDensityCoefficients(constant, rate, power)
+        return constant - compute_log_density_drop(coefficients, squared, options.overflow_safe)
+    # An expansion has a bounded power, so log is accurate. It takes a third of the time of log1p.
+    scores = squared[:, 0]
+    scores *= rate
+    scores += 1
+    scores = get_backend(scores).apply_in_place("log", scores)
+    scores *= -power
+    scores += constant
+    return scores
+
+
+def _score_features(
+    scorer: Scorer,
+    X: Float[Array, "N D"],
+    mapped: Float[Array, "N F"],
+    options: ScoringOptions,
+    with_jacobian: bool,
+) -> Float[Array, "K N"]:
+    """Return log p(x | k), given the Gaussian features. The Jacobian is the same for all k."""
     discriminant = scorer.discriminant
-    features = scorer.discriminant.features
-    mapped, log_jacobian = (X, 0) if features is None else map_features(features, X)
-    distances = compute_row_distances(scorer, mapped, options)
-    scores = compute_component_log_densities(distances, options.overflow_safe)
+    scores = _score_components(scorer, mapped, options)
     if discriminant.log_weight is not None and discriminant.component_class is not None:
-        scores = scores + discriminant.log_weight[:, None]
         scores = sum_components(scores, discriminant.component_class, len(scorer.log_prior))
-    if features is None:
+    if (features := discriminant.features) is None:
         return scores
     if discriminant.level_log_probability is not None:
         scores = scores + sum_level_terms(
             discriminant.level_log_probability, find_levels(features, X)
         )
-    return (scores + log_jacobian).astype(scorer.offset.dtype, copy=False)
+    if with_jacobian:
+        scores = scores + compute_log_jacobian(features, X)
+    return scores.astype(scorer.offset.dtype, copy=False)
 
 
 def compute_observed_fraction(discriminant: Discriminant, X: Float[Array, "N D"]) -> Array:
@@ -248,19 +348,41 @@ def _compute_temperature(scorer: Scorer, X: Float[Array, "N D"], options: Scorin
 
 
 def compute_tempered_log_densities(
-    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], options: ScoringOptions
+    scorer: Scorer | StackedScorer,
+    X: Float[Array, "N D"],
+    options: ScoringOptions,
+    with_jacobian: bool = True,
 ) -> Float[Array, "K N"]:
     if isinstance(scorer, Scorer):
-        temperature = _compute_temperature(scorer, X, options)
-        return compute_log_densities(scorer, X, options) / temperature
-    total = get_backend(X).zeros((len(scorer.log_prior), 1), scorer.weights.dtype)
-    if scorer.class_offset is not None:
-        fraction = compute_observed_fraction(scorer.members[0].discriminant, X)
-        total = scorer.class_offset[:, None] * fraction.astype(total.dtype)
-    for weight, member in zip(scorer.weights, scorer.members, strict=True):
-        scores = compute_tempered_log_densities(member, X, options)
-        total = total + weight * member.discriminant.temperature * scores
+        mapped = compute_features(scorer.discriminant.features, X)
+        scores = _score_features(scorer, X, mapped, options, with_jacobian)
+        return scores / _compute_temperature(scorer, X, options)
+    xp = get_backend(X)
+    X = xp.transpose_rows(X).T  # so that elementwise loops run along the rows
+    total = _compute_stack_offset(scorer, X, options)
+    member_features = compute_shared_features(scorer.features, X)
+    for index, mapped in zip(scorer.summed_indices, member_features, strict=True):
+        member = scorer.members[index]
+        weight = scorer.weights[index] * member.discriminant.temperature
+        weight = weight / _compute_temperature(member, X, options)
+        total = total + weight * _score_features(member, X, mapped, options, with_jacobian)
     return total
+
+
+def _compute_stack_offset(
+    scorer: StackedScorer, X: Float[Array, "N D"], options: ScoringOptions
+) -> Float[Array, "#K #N"]:
+    """Return the class offsets. They are NaN for a non-finite value that is not marginalised."""
+    xp = get_backend(X)
+    discriminant = scorer.members[0].discriminant
+    features = discriminant.features
+    is_categorical = np.array(features.level_counts if features else 0) > 0
+    fraction = xp.ones(1, scorer.weights.dtype)
+    if options.max_missing or is_categorical.any():
+        fraction = compute_observed_fraction(discriminant, X).astype(fraction.dtype)
+    if not options.max_missing:  # the summed members may not read every column
+        fraction = xp.where((xp.isfinite(X) | is_categorical).all(1), fraction, xp.nan)
+    return fraction * (0 if scorer.class_offset is None else scorer.class_offset[:, None])
 
 
 def bound_likelihood_ratios(
@@ -276,10 +398,14 @@ def bound_likelihood_ratios(
 
 
 def _compute_bounded_log_densities(
-    scorer: Scorer | StackedScorer, X: Float[Array, "N D"], options: ScoringOptions
+    scorer: Scorer | StackedScorer,
+    X: Float[Array, "N D"],
+    options: ScoringOptions,
+    with_jacobian: bool,
 ) -> Float[Array, "K N"]:
     min_ratio = scorer.min_likelihood_ratio if isinstance(scorer, StackedScorer) else None
-    return bound_likelihood_ratios(compute_tempered_log_densities(scorer, X, options), min_ratio)
+    scores = compute_tempered_log_densities(scorer, X, options, with_jacobian)
+    return bound_likelihood_ratios(scores, min_ratio)
 
 
 def _compute_incomplete_linear_scores(
@@ -307,7 +433,7 @@ def compute_logits(
 ) -> Float[Array, "K N"]:
     """Return the discriminants, up to a constant in each row."""
     if isinstance(scorer, StackedScorer) or scorer.slope is None or scorer.intercept is None:
-        return scorer.log_prior + _compute_bounded_log_densities(scorer, X, options)
+        return scorer.log_prior + _compute_bounded_log_densities(scorer, X, options, False)
     # Tied Gaussians share their quadratic term. Far from the data it would cancel the rest.
     if options.max_missing:
         scores = _compute_incomplete_linear_scores(scorer, X, options)
@@ -353,7 +479,7 @@ def _predict_log_proba(scorer: Scorer, X: Array, options: ScoringOptions) -> Flo
 
 
 def _predict_joint(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N K"]:
-    scores = _compute_bounded_log_densities(scorer, X, options)
+    scores = _compute_bounded_log_densities(scorer, X, options, True)
     return (scorer.log_prior + _propagate_overflow(scores, options)).T
 
 
@@ -378,7 +504,7 @@ def _predict_outlier_score(
 ) -> Float[Array, "N M"]:
     scorer = get_member_scorers(scorer)[0]
     discriminant = scorer.discriminant
-    X = X if discriminant.features is None else map_features(discriminant.features, X)[0]
+    X = compute_features(discriminant.features, X)
     squared, coefficients, dimension = compute_row_distances(scorer, X, options)
     drop = compute_log_density_drop(coefficients, squared, options.overflow_safe)
     dimension = discriminant.active.sum() if dimension is None else dimension

@@ -10,7 +10,7 @@ from jaxtyping import Float, Integer, UInt64
 
 from bayesgauss.backend import Array, get_backend, is_jax_array
 from bayesgauss.backend.compilation import device_kernel, device_reduction
-from bayesgauss.core.features import FeatureMap, map_features
+from bayesgauss.core.features import FeatureMap, compute_features
 from bayesgauss.data.schema import Schema, Table
 
 BLOCK_ELEMENT_COUNT = 2**20
@@ -62,7 +62,7 @@ def select_rows(rows: LabeledRows, indices: Integer[np.ndarray, " n"]) -> Labele
 
 @device_kernel
 def _map_features(X: Float[Array, "N D"], features: FeatureMap) -> Array:
-    return map_features(features, X)[0]
+    return compute_features(features, X)
 
 
 def map_to_features(features: FeatureMap | None, rows: LabeledRows) -> LabeledRows:

@@ -13,7 +13,13 @@ from bayesgauss.backend import map_leaves
 from bayesgauss.backend.compilation import Operand
 from bayesgauss.core.conjugate import compute_log_prior
 from bayesgauss.core.discriminant import Discriminant, StackedDiscriminant
-from bayesgauss.core.scoring import Scorer, StackedScorer, get_member_scorers, prepare_any_scorer
+from bayesgauss.core.scoring import (
+    Scorer,
+    StackedScorer,
+    get_member_scorers,
+    optimize_scorer,
+    prepare_any_scorer,
+)
 from bayesgauss.core.structure import get_diagonal
 from bayesgauss.model.member import Member, get_fields
 
@@ -21,10 +27,13 @@ from bayesgauss.model.member import Member, get_fields
 def _convert_to_float32(scorer: Any) -> Any:
     single = map_leaves(lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, scorer)
     if isinstance(scorer, StackedScorer):
-        return dataclasses.replace(single, members=tuple(map(_convert_to_float32, scorer.members)))
+        members = tuple(map(_convert_to_float32, scorer.members))
+        return dataclasses.replace(single, members=members, features=scorer.features)
     # Rows are transformed and centered in float64.
     discriminant = dataclasses.replace(single.discriminant, features=scorer.discriminant.features)
-    return dataclasses.replace(single, center=scorer.center, discriminant=discriminant)
+    return dataclasses.replace(
+        single, center=scorer.center, discriminant=discriminant, expansion=None
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,11 +88,18 @@ class Model:
     @cached_property
     @np.errstate(all="ignore")
     def scorer(self) -> Scorer | StackedScorer:
-        return prepare_any_scorer(self.discriminant)
+        scorer = prepare_any_scorer(self.discriminant)
+        return optimize_scorer(scorer) if self.is_stack else scorer
 
     @cached_property
     def operand(self) -> Operand:
         return Operand(self.scorer)
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def marginal_operand(self) -> Operand:
+        """The scorer for rows with missing values, on which one member too repays an expansion."""
+        return self.operand if self.is_stack else Operand(optimize_scorer(self.scorer))
 
     @cached_property
     def fast_operand(self) -> Operand | None:

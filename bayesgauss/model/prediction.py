@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from bayesgauss.model.member import Member
 from bayesgauss.model.model import Model
 
 MAX_COMPILED_FEATURES = 72  # with more, BLAS is faster than XLA's fused loops
+_SAMPLE_ROW_COUNT = 64  # if these have a missing value, incomplete rows skip the fast path
 _FAST = ScoringOptions()
 _OVERFLOW_SAFE = ScoringOptions(True)
 
@@ -47,16 +48,24 @@ def score_rows(
     dense: bool,
     dtype: str | None = None,
     has_indicators: bool = False,
+    get_marginal_operand: Callable[[], Operand] | None = None,
 ) -> Array:
     """Map ``function(static, options, operand, X, *extras)`` over rows.
 
     The first of ``operands`` is for the fast path, or None to skip it; the second is in float64.
     With ``has_indicators``, a missing level is a missing value for each level of its column.
+    ``get_marginal_operand`` replaces the second operand for host rows with missing values.
     """
     X = table.values
     fast, exact = operands
     kernel = Kernel(function, (static, _FAST if fast else _OVERFLOW_SAFE))
-    result, failed = map_rows(kernel, fast or exact, X, *extras, cost=cost, dtype=dtype)
+    map_fast = partial(map_rows, kernel, fast or exact, X, *extras, cost=cost, dtype=dtype)
+    if len(X) > _SAMPLE_ROW_COUNT and not is_jax_array(X) and np.isnan(X[:_SAMPLE_ROW_COUNT]).any():
+        is_incomplete = count_missing_values(table, None, has_indicators) > 0
+        result, failed = map_fast(indices=np.flatnonzero(~is_incomplete))
+        failed = np.concatenate([failed, np.flatnonzero(is_incomplete)])
+    else:
+        result, failed = map_fast()
     if not len(failed):
         return result
     feature_count = X.shape[1]
@@ -68,9 +77,10 @@ def score_rows(
             size, max(cost.min_chunk_rows, feature_count), 0, cost.device_element_count
         )
         kernel = Kernel(function, (static, ScoringOptions(True, max_missing)))
+        is_marginal = max_missing and not is_jax_array(X)
         result, _ = map_rows(
             kernel,
-            exact,
+            get_marginal_operand() if is_marginal and get_marginal_operand else exact,
             X,
             *extras,
             cost=fallback_cost,
@@ -133,6 +143,7 @@ def predict_rows(
         dense=model.members[0].statistics.structure.dense,
         dtype="int32" if output == "label" else dtype or get_output_dtype(model, table.values),
         has_indicators=any(member.recipe.indicators for member in model.members),
+        get_marginal_operand=lambda: model.marginal_operand,
     )
 
 
