@@ -216,7 +216,7 @@ def _compute_distances_in_bands(whitener: Array, offset: Array, X: Array) -> Arr
     """Multiply by a band of rows of many whiteners at once, skipping the zeros to its right."""
     class_count, feature_count = offset.shape
     row_count = len(X)
-    rows = np.empty((row_count, 1 + feature_count), X.dtype)
+    rows = np.empty_like(X, shape=(row_count, 1 + feature_count))  # in the memory order of X
     rows[:, 0] = -1
     rows[:, 1:] = X  # so that the product subtracts the offset
     total = np.zeros((class_count, row_count), X.dtype)

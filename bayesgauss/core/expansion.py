@@ -47,7 +47,7 @@ def expand_distances(
 
     cholesky = NUMPY.invert_lower(discriminant.whitener + np.diag(is_ignored))
     extent = np.abs(location) + np.linalg.norm(cholesky, axis=2)
-    amplification = np.vecdot(extent, np.matvec(np.abs(precision), extent))
+    amplification = np.linalg.norm(extent[:, :, None] * precision * extent[:, None], axis=(1, 2))
     power = 0 if coefficients.power is None else coefficients.power  # multiplies log(1 + t)
     if not (amplification[:, None] + power < _MAX_AMPLIFICATION).all():
         return None

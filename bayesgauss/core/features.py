@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Integer
 
-from bayesgauss.backend import Array, Scalar, get_backend, pytree, static
+from bayesgauss.backend import NUMPY, Array, Scalar, get_backend, pytree, static
 from bayesgauss.core.structure import replace_zeros
 
 _ZERO_COUNT_FLOOR = 0.5  # rows given, under maximum likelihood, to a level that a class lacks
@@ -97,20 +97,49 @@ def compute_log_jacobian(features: FeatureMap | None, X: Float[Array, "N D"]) ->
     return -xp.where(is_observed, log_slope, 0).sum(1)
 
 
+def _transform_columns(
+    X: Float[Array, "N D"], center: Float[Array, " D"], scale: Float[Array, " D"]
+) -> Float[Array, "N D"]:
+    xp = get_backend(X, scale)
+    if xp is NUMPY:  # shapes may depend on values, and no gradient needs protection from NaN
+        columns = np.flatnonzero(scale > 0)
+        mapped = X.astype(np.result_type(X, center))
+        standardized = (X.T[columns] - center[columns, None]) / scale[columns, None]
+        mapped.T[columns] = xp.compute_arcsinh(standardized)
+        return mapped
+    is_observed = (scale > 0) & ~xp.isnan(X)
+    difference = xp.where(is_observed, X - center, 0)
+    return xp.where(is_observed, xp.compute_arcsinh(difference / replace_zeros(scale)), X)
+
+
+def _interpolate_scores(
+    values: Float[Array, "P N"], knots: Float[Array, "P Q"], knot_scores: Float[Array, "P Q"]
+) -> Float[Array, "P N"]:
+    """Apply ``interp`` to each row. Counting knots is faster than its binary search."""
+    xp = get_backend(values, knots)
+    width = xp.diff(knots, append=knots[:, -1:])
+    slope = xp.diff(knot_scores, append=knot_scores[:, -1:]) / replace_zeros(width)
+    is_above = values >= knots.T[1:, :, None]
+    interval = is_above.view("uint8").sum(0, dtype=np.min_scalar_type(knots.shape[1]))
+    index = interval + xp.arange(0, knots.size, knots.shape[1])[:, None]
+    scores = xp.clip(values, knots[:, :1], knots[:, -1:])
+    scores -= xp.take(knots, index)
+    scores *= xp.take(slope, index)
+    scores += xp.take(knot_scores, index)
+    return scores
+
+
 def compute_features(features: FeatureMap | None, X: Float[Array, "N D"]) -> Array:
     if features is None:
         return X
     xp = get_backend(X, features.scale, features.knots)
     if features.knots is not None and features.knot_scores is not None:
         values = xp.asarray(X).T[features.columns]
-        scores = list(map(xp.interp, values, features.knots, features.knot_scores))
-        return xp.where(xp.isfinite(values), xp.stack(scores), values).T
+        scores = _interpolate_scores(values, features.knots, features.knot_scores)
+        return xp.where(xp.isinf(values), values, scores).T
     mapped = X
     if features.center is not None and features.scale is not None:
-        is_observed = (features.scale > 0) & ~xp.isnan(X)
-        scale = replace_zeros(features.scale)
-        difference = xp.where(is_observed, X - features.center, 0)
-        mapped = xp.where(is_observed, xp.compute_arcsinh(difference / scale), X)
+        mapped = _transform_columns(X, features.center, features.scale)
     if any(features.level_counts):
         mapped = xp.where(np.array(features.level_counts) > 0, 0, mapped)
     if features.level_frequency is not None:

@@ -34,3 +34,19 @@ def test_stream_with_late_classes_chooses_the_prior_of_one_fit():
     streamed = bg.BayesianGaussianClassifier().partial_fit(X[y == 0], y[y == 0])
     streamed.partial_fit(X[y > 0], y[y > 0])
     assert streamed.shrinkage_ == bg.BayesianGaussianClassifier().fit(X, y).shrinkage_
+
+
+@pytest.mark.parametrize("estimator", [bg.BayesianGaussianClassifier, bg.AutoGaussianClassifier])
+@pytest.mark.parametrize("first_incomplete_row", [0, 100])
+def test_batch_with_missing_and_extreme_values_matches_single_rows(estimator, first_incomplete_row):
+    X, y = simulate_gaussian_data(200)
+    model = estimator().fit(X, y)
+    rows = X[first_incomplete_row:]
+    rows[np.random.default_rng(0).random(rows.shape) < 0.3] = np.nan
+    X[150] = 1e200
+    expected = np.concatenate([model.predict_proba(row[None]) for row in X])
+    assert np.isfinite(expected).all()
+    assert_same(model.predict_proba(X), expected, 1e-9)
+    X[170, -1] = np.inf
+    with pytest.raises(ValueError, match="infinite in row 170"):
+        model.predict_proba(X)
