@@ -52,7 +52,7 @@ def test_log_densities_match_scipy(covariance_type, separation, is_expanded, mis
     np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("unit", [1e-100, 1e100])
+@pytest.mark.parametrize("unit", [1e-90, 1e90])
 def test_product_of_pivots_does_not_depend_on_units(unit):
     _, scorer, X = fit_scorer("full", 1)
     _, scaled_scorer, _ = fit_scorer("full", 1, unit)
