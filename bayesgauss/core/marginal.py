@@ -145,7 +145,9 @@ def eliminate_missing(
     step, row = is_in_step.nonzero()
     columns = np.zeros(is_in_step.shape, np.intp)
     columns.T[is_in_step.T] = np.flatnonzero(missing[order]) % X.shape[1]
-    affine = np.c_[np.ones(len(X)), X].take(order[row], axis=0)
+    affine = np.ones((len(X), 1 + X.shape[1]))
+    affine[:, 1:] = X
+    affine = affine.take(order[row], axis=0)
     gradient = NUMPY.multiply_by_index(expansion.gradient, columns[step, row], affine)
     sizes = is_in_step.sum(1).tolist()
     gradients = np.split(gradient, np.cumsum(sizes[:-1], dtype=int))

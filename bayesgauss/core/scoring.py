@@ -45,7 +45,7 @@ from bayesgauss.core.structure import (
     whiten_vectors,
 )
 
-_MAX_ELIMINATED_VALUES = 24  # in a row; with more, LAPACK is faster
+MAX_ELIMINATED_VALUES = 24  # in a row; with more, LAPACK is faster
 _FEATURES_PER_COMPONENT = 2  # with more, the monomials cost more than their product saves
 
 
@@ -233,7 +233,7 @@ def compute_row_distances(
         return Distances(squared, scorer.coefficients, None)
     xp = get_backend(X)
     max_missing = min(options.max_missing, X.shape[1])
-    if xp is NUMPY and scorer.expansion is not None and max_missing <= _MAX_ELIMINATED_VALUES:
+    if xp is NUMPY and scorer.expansion is not None and max_missing <= MAX_ELIMINATED_VALUES:
         is_nan = np.isnan(X)
         missing = is_nan & discriminant.active
         X = np.where(is_nan, 0, X)

@@ -17,8 +17,9 @@ from jaxtyping import Float, Integer
 from bayesgauss.backend import Array, is_jax_array
 from bayesgauss.backend.compilation import Kernel, Operand, device_kernel
 from bayesgauss.core.discriminant import get_members
+from bayesgauss.core.expansion import MAX_EXPANDED_FEATURES
 from bayesgauss.core.sampling import NoiseSource, sample_rows
-from bayesgauss.core.scoring import OUTPUTS, ScoringOptions
+from bayesgauss.core.scoring import MAX_ELIMINATED_VALUES, OUTPUTS, ScoringOptions
 from bayesgauss.core.structure import STRUCTURES
 from bayesgauss.data.rows import (
     count_missing_values,
@@ -32,6 +33,7 @@ from bayesgauss.model.member import Member
 from bayesgauss.model.model import Model
 
 MAX_COMPILED_FEATURES = 72  # with more, BLAS is faster than XLA's fused loops
+_CHUNK_ELEMENT_COUNT = 2**18  # repays the many NumPy calls of a stack, or of an elimination
 _SAMPLE_ROW_COUNT = 64  # if these have a missing value, incomplete rows skip the fast path
 _FAST = ScoringOptions()
 _OVERFLOW_SAFE = ScoringOptions(True)
@@ -71,16 +73,17 @@ def score_rows(
     feature_count = X.shape[1]
     missing_count = count_missing_values(table, failed, has_indicators)
     for max_missing, group in group_by_missing_count(missing_count, dense, is_jax_array(X)):
-        size = cost.element_count + 2 * feature_count
-        size = size + max_missing**2 if dense else max(size, cost.device_element_count)
-        fallback_cost = RowCost(
-            size, max(cost.min_chunk_rows, feature_count), 0, cost.device_element_count
-        )
+        operand = exact
+        fallback_cost = _estimate_fallback_cost(cost, feature_count, max_missing, dense)
+        is_eliminated = dense and 0 < max_missing <= MAX_ELIMINATED_VALUES and not is_jax_array(X)
+        if is_eliminated and get_marginal_operand and feature_count <= MAX_EXPANDED_FEATURES:
+            operand = get_marginal_operand()
+            chunk_rows = _CHUNK_ELEMENT_COUNT // (cost.element_count + max_missing**2)
+            fallback_cost = RowCost(cost.element_count * (1 + max_missing**2 // 2), chunk_rows)
         kernel = Kernel(function, (static, ScoringOptions(True, max_missing)))
-        is_marginal = max_missing and not is_jax_array(X)
         result, _ = map_rows(
             kernel,
-            get_marginal_operand() if is_marginal and get_marginal_operand else exact,
+            operand,
             X,
             *extras,
             cost=fallback_cost,
@@ -89,6 +92,14 @@ def score_rows(
             output=result,
         )
     return result
+
+
+def _estimate_fallback_cost(
+    cost: RowCost, feature_count: int, max_missing: int, dense: bool
+) -> RowCost:
+    size = cost.element_count + 2 * feature_count
+    size = size + max_missing**2 if dense else max(size, cost.device_element_count)
+    return RowCost(size, max(cost.min_chunk_rows, feature_count), 0, cost.device_element_count)
 
 
 @lru_cache(256)
@@ -116,8 +127,11 @@ def _estimate_member_cost(member: Member) -> RowCost:
 
 def estimate_cost(model: Model) -> RowCost:
     cost = max(map(_estimate_member_cost, model.members))
+    if not model.is_stack:
+        return cost
     # The members of a stack would compile for many seconds, and gain little.
-    return cost._replace(tile_rows=0) if model.is_stack else cost
+    chunk_rows = max(cost.min_chunk_rows, _CHUNK_ELEMENT_COUNT // cost.element_count)
+    return cost._replace(min_chunk_rows=chunk_rows, tile_rows=0)
 
 
 def _compute_output(output: str, options: ScoringOptions, scorer: Any, X: Array) -> Array:
