@@ -20,6 +20,7 @@ from bayesgauss.backend.numpy_backend import split_bands
 _MIN_LOOP_ROWS = 32  # below this, a loop's overhead outweighs what it saves
 _MAX_UNROLLED_FEATURES = 4  # up to here a fused loop beats a matrix product
 _FEATURES_PER_PASS = 8  # features that one pass adds to the running distances
+_MAX_CACHED_ELEMENTS = 2**22  # a larger temporary costs more in page faults than in arithmetic
 _MAX_STACKED_FEATURES = 96  # up to here all classes share each matrix product
 
 
@@ -79,6 +80,14 @@ class JaxBackend:
 
     def map(self, function: Callable[..., tuple], *stacks: Array) -> tuple:
         return lax.map(lambda items: function(*items), stacks)
+
+    def map_components(
+        self, function: Callable[..., Array], element_count: int, *stacks: Array
+    ) -> Array:
+        is_large = isinstance(element_count, int) and element_count > _MAX_CACHED_ELEMENTS
+        if not (is_large and _is_cpu()):
+            return function(*stacks)
+        return lax.map(lambda items: function(*(item[None] for item in items))[0], stacks)
 
     def set_at(self, array: Array, index: Any, values: Array) -> Array:
         return jnp.asarray(array).at[index].set(values)

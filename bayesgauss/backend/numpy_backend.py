@@ -70,6 +70,11 @@ class NumpyBackend:
         results = [function(*items) for items in zip(*stacks, strict=True)]
         return tuple(np.stack(parts) for parts in zip(*results, strict=True))
 
+    def map_components(
+        self, function: Callable[..., Array], element_count: int, *stacks: Array
+    ) -> Array:
+        return function(*stacks)  # NumPy's kernels split their work themselves
+
     def set_at(self, array: Array, index: Any, values: Array | float) -> Array:
         array[index] = values
         return array

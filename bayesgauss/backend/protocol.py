@@ -56,6 +56,14 @@ class Backend(Protocol):
     def map(self, function: Callable[..., tuple], *stacks: Array) -> tuple:
         """Apply ``function`` along the leading axis of ``stacks``, and stack each result."""
 
+    def map_components(
+        self, function: Callable[..., Array], element_count: int, *stacks: Array
+    ) -> Array:
+        """Return ``function(*stacks)``, whose temporaries have ``element_count`` elements.
+
+        It may be applied to each component along the leading axis in turn, to stay in the cache.
+        """
+
     def set_at(self, array: Array, index: Any, values: Array | float) -> Array:
         """Return ``array`` with ``values`` at ``index``. It may be changed in place."""
 

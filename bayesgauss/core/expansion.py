@@ -1,8 +1,8 @@
 """Squared distances from many components, as one matrix product with each row's monomials.
 
 With z = (1, x), a component's squared distance is the quadratic form zᵀAz. Its terms cancel if the
-component is far from the center or its features are collinear, so ``expand_distances`` bounds the
-rounding error first.
+component is far from the center or its features are collinear, so ``expand_distances`` estimates
+the rounding error first.
 """
 
 from __future__ import annotations
@@ -45,11 +45,15 @@ def expand_distances(
     form = affine.mT @ affine
     precision = form[:, 1:, 1:]
 
+    # The root sum of squares of the form's terms, one standard deviation from the mean.
     cholesky = NUMPY.invert_lower(discriminant.whitener + np.diag(is_ignored))
     extent = np.abs(location) + np.linalg.norm(cholesky, axis=2)
     amplification = np.linalg.norm(extent[:, :, None] * precision * extent[:, None], axis=(1, 2))
-    power = 0 if coefficients.power is None else coefficients.power  # multiplies log(1 + t)
-    if not (amplification[:, None] + power < _MAX_AMPLIFICATION).all():
+    _, rate, power = coefficients
+    amplification = rate * amplification[:, None]
+    if power is not None:
+        amplification = power * (1 + amplification)
+    if not (amplification < _MAX_AMPLIFICATION).all():
         return None
 
     rows, columns = np.tril_indices(feature_count + 1)

@@ -3,6 +3,9 @@
 With P the precision matrix and S a row's missing features, their conditional mean minimises the
 squared distance, the minimum is the marginal distance, and the marginal log-determinant is the
 full one plus log det P[S, S]. So any row costs one factorisation of the size of S.
+
+``marginalize`` fills in the conditional mean, so it is accurate for any model. Where an expansion
+shows that the digits are kept, ``eliminate_missing`` subtracts the decrease in distance instead.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -136,6 +137,8 @@ def prepare_any_scorer(discriminant: Discriminant | StackedDiscriminant) -> Scor
 def optimize_scorer(scorer: Scorer | StackedScorer) -> Scorer | StackedScorer:
     """Add the optimisations that depend on the parameters' values, which must be NumPy arrays."""
     if isinstance(scorer, Scorer):
+        if scorer.slope is not None:  # its quadratic terms must cancel between the classes
+            return scorer
         expansion = expand_distances(scorer.discriminant, scorer.location, scorer.coefficients)
         return replace(scorer, expansion=expansion)
     indices = tuple(np.flatnonzero(scorer.weights).tolist()) or (0,)
@@ -204,7 +207,8 @@ def compute_squared_distances(
         squared = evaluate_expansion(scorer.expansion, X)
         return xp.apply_in_place("abs", squared)[:, None]  # rounding can give −1e-16
     if (correction := scorer.discriminant.correction) is None and len(whitener) == len(offset):
-        return xp.compute_triangular_distances(whitener, offset, X)[:, None]
+        compute = partial(xp.compute_triangular_distances, X=X)
+        return xp.map_components(compute, offset.size * X.shape[0], whitener, offset)[:, None]
     whitened = xp.matmul(X, whitener[0].T)
     if correction is not None:
         projected = multiply_stack(correction, whitened.T) - scorer.correction_offset[:, :, None]  # type: ignore[index]
@@ -502,7 +506,8 @@ def _predict_log_marginal(scorer: Scorer, X: Array, options: ScoringOptions) -> 
 def _predict_outlier_score(
     scorer: Scorer, X: Array, options: ScoringOptions
 ) -> Float[Array, "N M"]:
-    scorer = get_member_scorers(scorer)[0]
+    # The cube root of a distance near zero would amplify an expansion's rounding error.
+    scorer = replace(get_member_scorers(scorer)[0], expansion=None)
     discriminant = scorer.discriminant
     X = compute_features(discriminant.features, X)
     squared, coefficients, dimension = compute_row_distances(scorer, X, options)

@@ -31,8 +31,10 @@ def fit_scorer(covariance_type, separation, unit=1.0):
     return model, optimize_scorer(prepare_scorer(model.discriminant_)), X[:40]
 
 
-@pytest.mark.parametrize("covariance_type", ["full", "tied"])
-@pytest.mark.parametrize(("separation", "is_expanded"), [(1, True), (1e5, False)])
+@pytest.mark.parametrize(
+    ("covariance_type", "separation", "is_expanded"),
+    [("full", 1, True), ("full", 1e5, False), ("tied", 1, False)],
+)
 @pytest.mark.parametrize("missing_fraction", [0, 0.5])
 def test_log_densities_match_scipy(covariance_type, separation, is_expanded, missing_fraction):
     model, scorer, X = fit_scorer(covariance_type, separation)
@@ -96,3 +98,25 @@ def test_shared_normal_scores_match_interp():
     np.testing.assert_allclose(first, expected[:, [2, 0]], atol=1e-14)
     np.testing.assert_allclose(second, expected[:, [1, 2]], atol=1e-14)
     np.testing.assert_array_equal(compute_features(maps[1], X), second)
+
+
+def test_jit_on_many_rows_matches_numpy():
+    model, _, X = fit_scorer("full", 1)
+    with enable_float64():  # enough rows to be scored one component at a time
+        actual = np.asarray(jax.jit(bg.predict_proba)(model.discriminant_, np.tile(X, (4000, 1))))
+    np.testing.assert_allclose(actual[-len(X) :], model.predict_proba(X), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+def test_student_t_expansion_matches_the_triangular_kernel(covariance_type):
+    _, _, X = fit_scorer("full", 1)
+    model = bg.BayesianGaussianClassifier(covariance_type=covariance_type).fit(X, np.arange(40) % 5)
+    scorer = prepare_scorer(model.discriminant_)
+    expanded = optimize_scorer(scorer)
+    assert expanded.expansion is not None
+    X[np.random.default_rng(1).random(X.shape) < 0.5] = np.nan
+    X[0] = np.nan
+    X[1] *= 1e200
+    options = ScoringOptions(True, 7)
+    expected = compute_log_densities(scorer, X, options)
+    np.testing.assert_allclose(compute_log_densities(expanded, X, options), expected, 0, 1e-9)
