@@ -165,7 +165,7 @@ def _validate_shapes(result: FitResult) -> None:
             if features.level_frequency is not None:
                 feature_count += len(features.level_frequency)
             if features.columns is not None:
-                is_valid &= np.isin(features.columns, np.arange(feature_count)).all()
+                is_valid &= set(features.columns.tolist()) <= set(range(feature_count))
                 feature_count = len(features.columns)
         is_valid &= np.array_equal(np.unique(classes), np.arange(class_count))
         is_valid &= _has_shape(member.statistics, len(classes), feature_count)

@@ -11,7 +11,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float, Integer
 
-from bayesgauss.backend import map_leaves
+from bayesgauss.backend import Array, map_leaves
 from bayesgauss.core.discriminant import Discriminant, StackedDiscriminant, get_members
 from bayesgauss.core.features import FeatureMap
 from bayesgauss.core.scoring import (
@@ -28,7 +28,7 @@ type AnyDiscriminant = Discriminant | StackedDiscriminant
 
 
 def _compute_marginal_whitener(
-    discriminant: Discriminant, kept: Integer[np.ndarray, " P"], is_used: np.ndarray | np.bool
+    discriminant: Discriminant, kept: Integer[np.ndarray, " P"], is_used: Array
 ) -> Matrices:
     if not discriminant.structure.dense:
         return discriminant.whitener[:, kept]
@@ -49,9 +49,9 @@ def select_feature_map(features: FeatureMap, columns: list[int]) -> FeatureMap:
     return dataclasses.replace(features, level_counts=level_counts, center=center, scale=scale)
 
 
-def _compute_pair_fraction(discriminant: Discriminant, pair: list[int]) -> float:
+def _compute_pair_fraction(discriminant: Discriminant, pair: list[int]) -> Array:
     row = np.where(np.isin(np.arange(discriminant.column_count), pair), 0, np.nan)
-    return float(compute_observed_fraction(discriminant, row[None])[0])
+    return compute_observed_fraction(discriminant, row[None])[0]
 
 
 @np.errstate(all="ignore")
@@ -79,7 +79,7 @@ def select_columns(discriminant: AnyDiscriminant, pair: list[int]) -> AnyDiscrim
         columns = np.r_[columns, features.categorical_columns]
         features = select_feature_map(features, columns.tolist())
     kept = columns
-    is_used = np.True_
+    is_used: Array = np.ones(1, bool)
     if features is not None and features.columns is not None:
         is_match = features.columns == np.array(pair)[:, None]
         is_used = is_match.any(1)
