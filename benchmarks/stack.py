@@ -1,6 +1,6 @@
 """Time the stack's ``predict_proba`` beside tree ensembles, with missing values, and under jit.
 
-python benchmarks/stack.py --data DATA
+python benchmarks/stack.py --data DATA [--jit]
 """
 
 import argparse
@@ -24,7 +24,7 @@ MISSING_FRACTION = 0.1
 BUDGET_SECONDS = 0.1
 
 
-def time_predictions(X: np.ndarray, y: np.ndarray) -> dict[str, float]:
+def time_predictions(X: np.ndarray, y: np.ndarray, with_jit: bool) -> dict[str, float]:
     """Return the warm times in ms of one data set, and their ratios."""
     rng = np.random.default_rng(0)
     training = rng.permutation(len(X))[:MAX_TRAINING_ROW_COUNT]
@@ -49,27 +49,32 @@ def time_predictions(X: np.ndarray, y: np.ndarray) -> dict[str, float]:
         calls[name] = partial(model.predict_proba, complete)
         calls[f"{name} NaN"] = partial(model.predict_proba, incomplete)
     calls["one row"] = partial(stack.predict_proba, pd.DataFrame(complete[:1]))
-    compiled = partial(jax.jit(bg.predict_proba), *jax.device_put((stack.discriminant_, complete)))
-    calls["jit"] = lambda: np.asarray(compiled())
+    if with_jit:
+        arguments = jax.device_put((stack.discriminant_, complete))
+        compiled = jax.jit(bg.predict_proba)
+        calls["jit"] = lambda: np.asarray(compiled(*arguments))
     table = time_calls(calls, BUDGET_SECONDS)
-    np.testing.assert_allclose(table.result["jit"], table.result["stack"], rtol=0, atol=1e-9)
     warm = table.warm
-    return {
+    row = {
         **warm,
-        "jit first": table["first"]["jit"],
         "× faster peer / stack": min(warm["boosting"], warm["forest"]) / warm["stack"],
         **{f"× {name} NaN": warm[f"{name} NaN"] / warm[name] for name in models},
-        "× jit / stack": warm["jit"] / warm["stack"],
     }
+    if with_jit:
+        np.testing.assert_allclose(table.result["jit"], table.result["stack"], rtol=0, atol=1e-9)
+        row |= {"jit first": table["first"]["jit"], "× jit / stack": warm["jit"] / warm["stack"]}
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a directory of .npz files with arrays X and y")
+    parser.add_argument("--jit", action="store_true", help="also time jax.jit(bg.predict_proba)")
+    options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     rows = {
-        name: time_predictions(X, y)
-        for name, (X, y) in load_datasets(parser.parse_args().data).items()
+        name: time_predictions(X, y, options.jit)
+        for name, (X, y) in load_datasets(options.data).items()
         if MIN_FEATURE_COUNT <= X.shape[1] <= MAX_FEATURE_COUNT
     }
     print_table(f"predict_proba on {SCORED_ROW_COUNT:,} rows, in ms", rows)

@@ -15,7 +15,7 @@ from bayesgauss.core.density import LogDensityCoefficients
 from bayesgauss.core.discriminant import Discriminant
 
 MAX_EXPANDED_FEATURES = 64
-_MAX_AMPLIFICATION = 1e6  # of the machine epsilon, in a log-density
+_MAX_AMPLIFICATION = 2e6  # of the machine epsilon; keeps the error of a log-density below 1e-9
 
 
 @pytree
