@@ -13,18 +13,14 @@ from jaxtyping import Float
 from bayesgauss.core.scoring import compute_probabilities
 from bayesgauss.data.arguments import validate_boolean
 from bayesgauss.data.labels import FOLD_COUNT
-from bayesgauss.data.rows import LabeledRows, count_missing_values, select_rows, split_rows
+from bayesgauss.data.rows import count_missing_values, select_rows, split_rows
 from bayesgauss.data.schema import Table
 from bayesgauss.evaluation.metrics import compute_log_losses, estimate_means, find_clusters
 from bayesgauss.execution.progress import track_progress
 from bayesgauss.fitting.result import FitResult, get_fit_result
-from bayesgauss.fitting.summaries.repeats import hash_rows
-from bayesgauss.fitting.summaries.training_rows import has_all_rows
-from bayesgauss.fitting.training_predictions import hold_out_training_rows
+from bayesgauss.fitting.training_predictions import detect_training_rows, hold_out_training_rows
 from bayesgauss.interpretation.report import get_feature_index
 from bayesgauss.model.prediction import estimate_cost, predict_rows
-
-_MAX_OVERLAP = 0.5  # the fraction of new rows that may equal training rows by chance
 
 type _Predictor = Callable[[Float[np.ndarray, "V n D"]], Float[np.ndarray, "V K n"]]  # of logits
 
@@ -79,7 +75,7 @@ def feature_importance(
         raise ValueError("X has no labelled row with a positive weight. Pass rows to score.")
     count_missing_values(Table(rows.values, result.schema))  # raises for an infinity
     if training_rows is None:
-        training_rows = _detect_training_rows(result, rows)
+        training_rows = detect_training_rows(result, rows)
     predict: _Predictor = partial(_predict_new_rows, result)
     scheme = "test set"
     if validate_boolean("training_rows", training_rows):
@@ -115,31 +111,3 @@ def _predict_new_rows(result: FitResult, masked: Float[np.ndarray, "V n D"]) -> 
     cost = estimate_cost(result.model)._replace(tile_rows=0)  # incomplete rows are not compiled
     logits = predict_rows(result.model, table, "log_proba", "float64", cost)
     return logits.reshape(*masked.shape[:2], -1).mT
-
-
-def _detect_training_rows(result: FitResult, rows: LabeledRows) -> bool:
-    """Return whether these are the training rows or new ones. Raise ``ValueError`` if unclear."""
-    summary = result.summary
-    sample = result.sample
-    try:
-        if has_all_rows(summary, result.validate_training_rows(rows)):
-            return True
-        is_consistent = True
-    except ValueError:
-        is_consistent = False
-    if sample is None or summary.covered_fraction < 1 / 2:
-        # There are no rows to look up, so only the statistics can rule them out.
-        is_unclear = is_consistent or len(rows.labels) == summary.row_count
-    else:
-        keys, known = (hash_rows(each._replace(groups=None)) for each in (rows, sample.rows))
-        coverage = sample.rows.weights.sum() / sample.class_weight.sum()
-        is_discrete = (sample.independent_count > 1).mean() > 0.1
-        is_unclear = np.isin(keys, known).mean() > _MAX_OVERLAP * coverage
-        is_unclear &= is_consistent or not is_discrete
-    if is_unclear:
-        raise ValueError(
-            "X may hold training rows, but X, y and sample_weight are not exactly those of fit. "
-            "Pass training_rows=True if the model was fitted on these rows, or training_rows=False "
-            "if they are new."
-        )
-    return False

@@ -11,10 +11,13 @@ from bayesgauss.data.schema import Table
 from bayesgauss.execution.threads import limit_blas_threads
 from bayesgauss.fitting.held_out.scores import HeldOut
 from bayesgauss.fitting.result import FitResult
+from bayesgauss.fitting.summaries.repeats import hash_rows
 from bayesgauss.fitting.summaries.sample import create_sample
 from bayesgauss.fitting.summaries.training_rows import has_all_rows, restore_groups
 from bayesgauss.model.member import MIN_THREADED_BLAS_FEATURES
 from bayesgauss.model.prediction import predict_rows
+
+_MAX_OVERLAP = 0.5  # the fraction of new rows that may equal training rows by chance
 
 
 def hold_out_training_rows(
@@ -52,3 +55,31 @@ def predict_held_out(result: FitResult, rows: LabeledRows) -> Float[np.ndarray, 
     unused = Table(rows.values[indices < 0], result.schema)
     proba[indices < 0] = predict_rows(result.model, unused, "proba", "float64")
     return proba
+
+
+def detect_training_rows(result: FitResult, rows: LabeledRows) -> bool:
+    """Return whether these are the training rows or new ones. Raise ``ValueError`` if unclear."""
+    summary = result.summary
+    sample = result.sample
+    try:
+        if has_all_rows(summary, result.validate_training_rows(rows)):
+            return True
+        is_consistent = True
+    except ValueError:
+        is_consistent = False
+    if sample is None or summary.covered_fraction < 1 / 2:
+        # There are no rows to look up, so only the statistics can rule them out.
+        is_unclear = is_consistent or len(rows.labels) == summary.row_count
+    else:
+        keys, known = (hash_rows(each._replace(groups=None)) for each in (rows, sample.rows))
+        coverage = sample.rows.weights.sum() / sample.class_weight.sum()
+        is_discrete = (sample.independent_count > 1).mean() > 0.1
+        is_unclear = np.isin(keys, known).mean() > _MAX_OVERLAP * coverage
+        is_unclear &= is_consistent or not is_discrete
+    if is_unclear:
+        raise ValueError(
+            "X may hold training rows, but X, y and sample_weight are not exactly those of fit. "
+            "Pass training_rows=True if the model was fitted on these rows, or training_rows=False "
+            "if they are new."
+        )
+    return False
