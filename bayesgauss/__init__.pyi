@@ -32,6 +32,7 @@ from .functional import sample as sample
 from .functional import score_samples as score_samples
 from .functional import untrained_discriminant as untrained_discriminant
 from .inference.uncertainty import uncertainty as uncertainty
+from .interpretation.explanation import explain as explain
 from .interpretation.report import ModelSummary as ModelSummary
 from .io.storage import load as load
 from .io.storage import save as save

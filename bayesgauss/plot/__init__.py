@@ -3,6 +3,7 @@
 from bayesgauss.plot.curves import reliability, roc_curves
 from bayesgauss.plot.density import densities, density_image
 from bayesgauss.plot.distances import mahalanobis_qq
+from bayesgauss.plot.explanation import explanation
 from bayesgauss.plot.intervals import probability_intervals
 from bayesgauss.plot.projection import canonical
 from bayesgauss.plot.regions import decision_regions
@@ -15,6 +16,7 @@ __all__ = [
     "decision_regions",
     "densities",
     "density_image",
+    "explanation",
     "learning_curves",
     "mahalanobis_qq",
     "probability_intervals",
