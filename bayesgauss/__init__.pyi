@@ -14,6 +14,7 @@ from .estimators.mixture import BayesianMixtureClassifier as BayesianMixtureClas
 from .evaluation.comparison import compare as compare
 from .evaluation.importance import feature_importance as feature_importance
 from .evaluation.predictive_density import loo as loo
+from .evaluation.selection import FeatureSelector as FeatureSelector
 from .evaluation.sensitivity import prior_sensitivity as prior_sensitivity
 from .fitting.tuning.pure_search import automatic_prior as automatic_prior
 from .functional import class_statistics as class_statistics

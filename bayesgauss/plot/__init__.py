@@ -8,6 +8,7 @@ from bayesgauss.plot.intervals import probability_intervals
 from bayesgauss.plot.projection import canonical
 from bayesgauss.plot.regions import decision_regions
 from bayesgauss.plot.scores import comparison, learning_curves
+from bayesgauss.plot.selection import selection_path
 from bayesgauss.plot.uncertainty import uncertainty_map
 
 __all__ = [
@@ -22,5 +23,6 @@ __all__ = [
     "probability_intervals",
     "reliability",
     "roc_curves",
+    "selection_path",
     "uncertainty_map",
 ]
