@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 
 from bayesgauss.cli.arguments import parse_arguments
 
@@ -12,7 +13,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. Each user error is reported in one line."""
     arguments = parse_arguments(argv)
     try:
-        import bayesgauss.cli.commands as commands  # slow, and --help needs none of it
+        module_name = "select" if arguments.command == "select" else "commands"
+        commands = import_module(f"bayesgauss.cli.{module_name}")  # slow, and --help needs none
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _print_message("warning", message)

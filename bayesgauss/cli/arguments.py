@@ -73,6 +73,14 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     summary = "describe a saved classifier, or one fitted to a labeled file"
     _add_model_arguments(add_command("summary", summary, "write text, or HTML if it ends in .html"))
 
+    summary = "select a small panel of features, and score each step on held-out rows"
+    add_command("select", summary, "also save the path as CSV").add_argument(
+        "--n-features",
+        type=partial(_parse_integer, minimum=1),
+        metavar="COUNT",
+        help="the size of the panel (default: the smallest within one standard error of the best)",
+    )
+
     summary = "write each row's label and class probabilities as CSV"
     predict = add_command("predict", summary, "default: standard output")
     add_level = partial(predict.add_argument, type=_parse_level, metavar="LEVEL")
@@ -89,7 +97,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _validate_combination(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    if arguments.command == "predict":
+    if arguments.command in ("predict", "select"):
         return
     if arguments.command == "compare":
         if arguments.test_sheet and not arguments.test:
