@@ -1,17 +1,19 @@
 """Held-out quality of the default Bayesian classifier's decisions, on real data sets.
 
 Measures prediction sets, class frequencies under a planted shift, the false-positive rate of
-``atypicality``, semi-supervised fits and ``groups``.
+``atypicality``, semi-supervised fits, ``groups`` and the probabilities of subjects.
 
     python benchmarks/decisions.py --data ../shared/data
 """
 
 import argparse
+import itertools
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from real_data import load_datasets
+from scipy.special import softmax
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GroupKFold, StratifiedShuffleSplit
 
@@ -75,6 +77,56 @@ def measure_groups(model, X, y, groups):
     return pd.DataFrame(splits).mean()
 
 
+def simulate_subjects(rng, subject_count, correlation, separation, is_skewed):
+    """Return rows, labels and subjects: three classes, 8 features, and 1 to 15 rows a subject."""
+    subjects = np.repeat(np.arange(subject_count), rng.integers(1, 16, subject_count))
+    labels = subjects % 3
+    effects = np.sqrt(correlation) * rng.normal(size=(subject_count, 8))
+    noise = np.sqrt(1 - correlation) * rng.normal(size=(len(subjects), 8))
+    X = separation * np.eye(3, 8)[labels] + effects[subjects] + noise
+    return np.exp(0.7 * X) if is_skewed else X, labels, subjects
+
+
+def measure_subjects(model, scenario, repeat_count, seed):
+    """Return the log loss on 600 new subjects, after a fit on 60, for each rule."""
+    rng = np.random.default_rng(seed)
+    labels = np.arange(600) % 3
+    repeats = []
+    for _ in range(repeat_count):
+        X, y, subjects = simulate_subjects(rng, 60, *scenario)
+        X_test, _, test_subjects = simulate_subjects(rng, len(labels), *scenario)
+        losses = {}
+        for name, groups in (("no groups", None), ("groups", subjects)):
+            model.fit(X, y, groups=groups)
+            by_subject = pd.DataFrame(model.predict_proba(X_test)).groupby(test_subjects)
+            losses[f"{name}: mean"] = log_loss(labels, by_subject.mean())
+            proba = model.predict_group_proba(X_test, test_subjects)
+            losses[f"{name}: subject"] = log_loss(labels, proba)
+        log_ratios = pd.DataFrame(model.predict_log_proba(X_test) - np.log(model.class_prior_))
+        logits = log_ratios.groupby(test_subjects).sum() + np.log(model.class_prior_)
+        losses["groups: product"] = log_loss(labels, softmax(logits, axis=1))
+        repeats.append(losses)
+    return pd.DataFrame(repeats).mean()
+
+
+def print_subject_table(repeat_count, seed):
+    models = {
+        "ML": bg.GaussianClassifier(),
+        "default": bg.BayesianGaussianClassifier(),
+        "mixture": bg.BayesianMixtureClassifier(),
+        "stack": bg.AutoGaussianClassifier(),
+    }
+    scenarios = list(itertools.product((0.05, 0.7), (0.0, 1.0), (False, True)))
+    print_table(
+        "Log loss of subjects, by model, intraclass correlation, class separation and skew",
+        {
+            (name, *scenario): measure_subjects(model, scenario, repeat_count, seed)
+            for name, model in models.items()
+            for scenario in scenarios
+        },
+    )
+
+
 def print_table(title, rows):
     print(f"{title}\n{pd.DataFrame(rows).T.round(3).to_string()}\n", flush=True)
 
@@ -86,6 +138,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     sets, seed = load_datasets(arguments.data), arguments.seed
+    print_subject_table(arguments.splits, seed)
     small = [name for name in SEMI_SUPERVISED_SETS if name in sets]
     print_table(
         "Error with 10% of the labels",

@@ -20,6 +20,7 @@ from bayesgauss.core.density import (
     compute_coefficients,
     compute_log_density_drop,
     compute_outlier_score,
+    sum_blocks,
 )
 from bayesgauss.core.discriminant import (
     Discriminant,
@@ -503,14 +504,28 @@ def _predict_log_marginal(scorer: Scorer, X: Array, options: ScoringOptions) -> 
     return largest + xp.log(xp.exp(shifted).sum(0))
 
 
+def _predict_decision(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N ..."]:
+    # scikit-learn's metrics reject the −inf of an impossible class.
+    scores = get_backend(X).maximum(_predict_log_proba(scorer, X, options), -1e30)
+    return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+
+
+def _compute_exact_distances(scorer: Scorer, X: Array, options: ScoringOptions) -> Distances:
+    # A root of a distance near zero would amplify an expansion's rounding error.
+    scorer = replace(get_member_scorers(scorer)[0], expansion=None)
+    return compute_row_distances(scorer, compute_features(scorer.discriminant.features, X), options)
+
+
+def _predict_distance(scorer: Scorer, X: Array, options: ScoringOptions) -> Float[Array, "N M"]:
+    squared = sum_blocks(_compute_exact_distances(scorer, X, options).squared)
+    return _propagate_overflow(squared, options).T
+
+
 def _predict_outlier_score(
     scorer: Scorer, X: Array, options: ScoringOptions
 ) -> Float[Array, "N M"]:
-    # The cube root of a distance near zero would amplify an expansion's rounding error.
-    scorer = replace(get_member_scorers(scorer)[0], expansion=None)
-    discriminant = scorer.discriminant
-    X = compute_features(discriminant.features, X)
-    squared, coefficients, dimension = compute_row_distances(scorer, X, options)
+    discriminant = get_member_scorers(scorer)[0].discriminant
+    squared, coefficients, dimension = _compute_exact_distances(scorer, X, options)
     drop = compute_log_density_drop(coefficients, squared, options.overflow_safe)
     dimension = discriminant.active.sum() if dimension is None else dimension
     scores = compute_outlier_score(discriminant.structure, coefficients, drop, dimension)
@@ -525,5 +540,7 @@ OUTPUTS: dict[str, Callable[..., Array]] = {
     "tempered_log_density": _predict_tempered,
     "log_density": _predict_log_density,
     "log_marginal": _predict_log_marginal,
+    "decision": _predict_decision,
+    "squared_distance": _predict_distance,
     "outlier_score": _predict_outlier_score,
 }

@@ -11,7 +11,7 @@ from bayesgauss.core.structure import Structure
 def validate_class_prior(
     class_prior: Any, classes: np.ndarray, count: np.ndarray
 ) -> np.ndarray | None:
-    """Return probabilities in the order of ``classes``, from a sequence or a mapping by label."""
+    """Return probabilities in the order of ``classes``, from a sequence, a mapping or "uniform"."""
     if class_prior is None:
         return None
     names = classes.tolist()
@@ -23,7 +23,12 @@ def validate_class_prior(
             )
         class_prior = [class_prior[name] for name in names]
     if isinstance(class_prior, str):
-        raise ValueError(f"class_prior is {class_prior!r}. Give one probability for each class.")
+        if class_prior != "uniform":
+            raise ValueError(
+                f"class_prior is {class_prior!r}. Give one probability for each class, or "
+                "'uniform'."
+            )
+        class_prior = np.full(len(names), 1 / len(names))
     prior = np.array(class_prior, np.float64)
     if prior.shape != classes.shape:
         raise ValueError(

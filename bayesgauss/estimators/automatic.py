@@ -25,7 +25,7 @@ class AutoGaussianClassifier(BaseClassifier):
 
     Parameters
     ----------
-    class_prior : sequence or mapping by label, optional
+    class_prior : sequence, mapping by label or "uniform", optional
         Fixed class probabilities. By default they have a Dirichlet(1) prior.
     random_state : int, Generator, RandomState or None
         Seeds the k-means clustering that starts the components.

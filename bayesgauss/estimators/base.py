@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Integer, Shaped
 from sklearn.base import BaseEstimator, ClassifierMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.metrics import accuracy_score
@@ -28,9 +29,11 @@ from bayesgauss.data.rows import LabeledRows
 from bayesgauss.data.schema import Table
 from bayesgauss.data.tables import decode_table, read_training_table
 from bayesgauss.decisions.costs import decide
+from bayesgauss.decisions.distances import compute_class_distances
 from bayesgauss.decisions.frequencies import estimate_class_frequencies
 from bayesgauss.decisions.novelty import compute_atypicality
 from bayesgauss.decisions.sets import predict_sets
+from bayesgauss.decisions.subjects import predict_subjects
 from bayesgauss.fitting.result import FitResult, get_fit_result
 from bayesgauss.fitting.settings import Settings
 from bayesgauss.fitting.training_predictions import predict_held_out
@@ -182,7 +185,7 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
 
         Parameters
         ----------
-        class_prior : sequence, mapping by label or None
+        class_prior : sequence, mapping by label, "uniform" or None
             None restores the default.
 
         Returns
@@ -302,6 +305,88 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
         array([0, 1, 2])
         """
         return self._predict(X, "joint_log_proba")
+
+    def decision_function(self, X: Any) -> Float[Array, "N ..."]:
+        """Return the log-odds of the second of two classes, or else the log probabilities.
+
+        Parameters
+        ----------
+        X : array or data frame, (N, D)
+            NaN marks a missing value.
+
+        Returns
+        -------
+        array, (N,) for two classes and otherwise (N, K)
+            It is finite: an impossible class has a log probability of −1e30.
+
+        Examples
+        --------
+        >>> import bayesgauss as bg
+        >>> from sklearn.datasets import load_iris
+        >>> X, y = load_iris(return_X_y=True)
+        >>> bg.GaussianClassifier().fit(X, y == 2).decision_function(X[[0, 100]]) > 0
+        array([False,  True])
+        """
+        return self._predict(X, "decision")
+
+    def mahalanobis(self, X: Any) -> Float[Array, "N K"]:
+        """Return the squared Mahalanobis distance to each class, as scikit-learn and R define it.
+
+        It is taken under ``means_`` and ``covariances_``, over the numeric features. A mixture
+        gives that of the class's nearest component, after any transform, and under the scale
+        matrix if ``tail_df`` is finite. A stack gives that of ``best_estimator_``.
+
+        Parameters
+        ----------
+        X : array or data frame, (N, D)
+            NaN marks a missing value. The distance is then over the row's observed values.
+
+        Returns
+        -------
+        array, (N, K)
+            The columns follow ``classes_``. It is infinite for a class without rows, and NaN where
+            the prior is too weak for the covariance to have a posterior mean.
+
+        Examples
+        --------
+        >>> import bayesgauss as bg
+        >>> from sklearn.datasets import load_iris
+        >>> X, y = load_iris(return_X_y=True)
+        >>> bg.GaussianClassifier().fit(X, y).mahalanobis(X[[0, 50, 100]]).argmin(1)
+        array([0, 1, 2])
+        """
+        return compute_class_distances(self._result.model, self._read_table(X))
+
+    def predict_group_proba(self, X: Any, groups: Any) -> pd.DataFrame:
+        """Return the class probabilities of each subject, from its repeated measurements.
+
+        After a fit with ``groups``, a subject's rows count by their independent information, so
+        more rows give more confidence. After a fit without, the result is the mean probability.
+        A subject of one row gets ``predict_proba``.
+
+        Parameters
+        ----------
+        X : array or data frame, (N, D)
+            NaN marks a missing value.
+        groups : (N,)
+            The subject of each row, paired by position. All rows of a subject have one class.
+
+        Returns
+        -------
+        DataFrame, (G, K)
+            Indexed by the sorted subjects. The columns are ``classes_``.
+
+        Examples
+        --------
+        >>> import bayesgauss as bg
+        >>> from sklearn.datasets import load_iris
+        >>> X, y = load_iris(return_X_y=True)
+        >>> model = bg.GaussianClassifier().fit(X, y, groups=[row // 5 for row in range(150)])
+        >>> proba = model.predict_group_proba(X[[0, 1, 70, 71]], ["a", "a", "b", "b"])
+        >>> proba.idxmax(axis=1).to_dict()
+        {'a': 0, 'b': 1}
+        """
+        return predict_subjects(self._result, self._read_table(X), groups)
 
     def score_samples(self, X: Any) -> Float[Array, " N"]:
         """Return log p(x).

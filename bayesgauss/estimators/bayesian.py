@@ -25,7 +25,7 @@ class BayesianGaussianClassifier(PosteriorClassifier, StreamingClassifier):
     prior : "auto" or NIW
         "auto" is empirical Bayes: it shrinks each class towards the pooled covariance and that
         towards a diagonal, by amounts chosen by leave-one-out.
-    class_prior : sequence or mapping by label, optional
+    class_prior : sequence, mapping by label or "uniform", optional
         Fixed class probabilities. By default they have a Dirichlet(1) prior.
     calibrate : bool
         Divide the class log-densities by one temperature, fitted by leave-one-out.

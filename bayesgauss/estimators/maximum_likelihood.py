@@ -21,7 +21,7 @@ class GaussianClassifier(StreamingClassifier):
     covariance_type : {"full", "tied", "diag", "spherical"}
         A matrix per class (QDA), one shared matrix (LDA), variances per class and column (naive
         Bayes), or one variance per class.
-    class_prior : sequence or mapping by label, optional
+    class_prior : sequence, mapping by label or "uniform", optional
         Fixed class probabilities. By default, the training proportions.
     dtype : {"float64", "float32"}
         Precision of scoring. Fitting is always float64.

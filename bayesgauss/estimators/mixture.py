@@ -35,7 +35,7 @@ class BayesianMixtureClassifier(PosteriorClassifier):
         Whether to choose a monotone transform for each skewed or heavy-tailed feature.
     prior : "auto" or NIW
         Shared by all components. An explicit prior is in the units after any transform.
-    class_prior : sequence or mapping by label, optional
+    class_prior : sequence, mapping by label or "uniform", optional
         Fixed class probabilities. By default they have a Dirichlet(1) prior.
     calibrate : bool
         Divide the class log-densities by one temperature, fitted on held-out rows.

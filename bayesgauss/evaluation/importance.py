@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from bayesgauss.core.scoring import compute_probabilities
 from bayesgauss.data.arguments import validate_boolean
@@ -33,6 +33,7 @@ def feature_importance(
     sample_weight: Any = None,
     groups: Any = None,
     training_rows: bool | None = None,
+    feature_groups: Mapping[Any, Any] | None = None,
 ) -> pd.DataFrame:
     """Measure each feature by marginalising it out of held-out predictions.
 
@@ -51,6 +52,9 @@ def feature_importance(
     training_rows : bool, optional
         Whether the model was fitted on these rows. By default that is detected, and rows that
         seem to be only a part of the training rows raise ``ValueError``.
+    feature_groups : mapping, optional
+        A list of columns for each name. Each list is marginalised as a whole, and the table has a
+        row for each name in place of each feature. Unnamed columns are given by index.
 
     Returns
     -------
@@ -69,6 +73,7 @@ def feature_importance(
     ['petal length (cm)', 'petal width (cm)']
     """
     result = get_fit_result(model)
+    names, masks = _create_masks(get_feature_index(result), feature_groups)
     rows = result.read_labeled_rows(X, y, sample_weight, groups)
     indices = np.flatnonzero((rows.labels < len(result.classes)) & (rows.weights > 0))
     if not len(indices):
@@ -89,21 +94,44 @@ def feature_importance(
     clusters = find_clusters(rows, result.schema)
 
     # The first variant masks no column.
-    columns = np.arange(-1, values.shape[1])
+    masks = np.pad(masks, ((1, 0), (0, 0)))
     records = []
     baseline = None
-    width = len(columns) + len(result.classes)
-    blocks = list(split_rows(len(columns), 1 + len(indices) * width // 4))
+    width = 1 + values.shape[1] + len(result.classes)
+    blocks = list(split_rows(len(masks), 1 + len(indices) * width // 4))
     for block in track_progress(blocks, "Features"):
         with np.errstate(all="ignore"):
-            variants = predict(np.where(columns[block, None, None] == columns[1:], np.nan, values))
+            variants = predict(np.where(masks[block, None], np.nan, values))
         for proba in map(compute_probabilities, variants):
             losses = np.stack([compute_log_losses(proba, labels), proba.argmax(1) != labels])
             baseline = losses if baseline is None else baseline
             increase = dict(zip(("importance", "error_increase"), losses - baseline, strict=True))
             records.append(estimate_means(increase, clusters, weight))
-    table = pd.DataFrame(records[1:], get_feature_index(result)).assign(held_out=scheme)
+    table = pd.DataFrame(records[1:], names).assign(held_out=scheme)
     return table.sort_values("importance", ascending=False, kind="stable")
+
+
+def _create_masks(
+    features: pd.Index, feature_groups: Mapping[Any, Any] | None
+) -> tuple[pd.Index, Bool[np.ndarray, "V D"]]:
+    """Return the name of each row of the table, and the columns that it marginalises."""
+    if feature_groups is None:
+        return features, np.eye(len(features), dtype=bool)
+    if not isinstance(feature_groups, Mapping) or not feature_groups:
+        raise ValueError(
+            f"feature_groups is {feature_groups!r}. Pass a mapping from names to lists of columns."
+        )
+    masks = []
+    for name, columns in feature_groups.items():
+        if not pd.api.types.is_list_like(columns) or not (columns := list(columns)):
+            raise ValueError(f"feature_groups[{name!r}] is {columns!r}. Pass a list of columns.")
+        if unknown := [column for column in columns if column not in features]:
+            raise ValueError(
+                f"feature_groups[{name!r}] has the unknown column {unknown[0]!r}. Use the fitted "
+                f"columns, such as {features[0]!r}."
+            )
+        masks.append(features.isin(columns))
+    return pd.Index(list(feature_groups), name=features.name, tupleize_cols=False), np.array(masks)
 
 
 def _predict_new_rows(result: FitResult, masked: Float[np.ndarray, "V n D"]) -> np.ndarray:

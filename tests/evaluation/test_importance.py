@@ -172,3 +172,42 @@ def test_masked_variants_equal_marginalizing_each_alone(covariance_type, feature
         incomplete = LabeledRows(variant, labels, weight)
         expected = score_without_rows(member, incomplete, "log_density", variant[None], 5)
         assert_same(scores, expected[0], 1e-9)
+
+
+def test_feature_group_equals_refitting_without_its_columns():
+    rows, labels = simulate_gaussian_data(n_rows=200, n_features=4)
+    losses = []
+    for columns in ([0, 1, 2, 3], [1, 3]):
+        model = bg.GaussianClassifier().fit(rows[:100, columns], labels[:100])
+        losses.append(-model.predict_log_proba(rows[100:, columns])[range(100), labels[100:]])
+    model.fit(rows[:100], labels[:100])
+    table = bg.feature_importance(model, rows[100:], labels[100:], feature_groups={"a": [0, 2]})
+    assert table["importance"].to_dict() == {"a": pytest.approx(np.mean(losses[1] - losses[0]))}
+
+
+def test_feature_group_measures_redundant_columns_together():
+    frame, labels = create_planted_table(400)
+    frame["copy"] = frame["mean"] + 0.01 * np.random.default_rng(1).normal(size=400)
+    model = bg.GaussianClassifier().fit(frame, labels)
+    groups = {"both": ["mean", "copy"], "mean": ["mean"], "noise": ["noise1", "noise_level"]}
+    importance = bg.feature_importance(model, frame, labels, feature_groups=groups)["importance"]
+    assert importance["both"] > 0.05 > 0.01 > importance[["mean", "noise"]].max()
+    expected = bg.feature_importance(model, frame, labels).loc["mean", "importance"]
+    assert importance["mean"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("feature_groups", "message"),
+    [
+        ([[0, 1]], "Pass a mapping"),
+        ({}, "Pass a mapping"),
+        ({"a": 0}, "Pass a list of columns"),
+        ({"a": []}, "Pass a list of columns"),
+        ({"a": [0, 3]}, "unknown column 3"),
+    ],
+)
+def test_invalid_feature_groups_raise(feature_groups, message):
+    with pytest.raises(ValueError, match=message):
+        bg.feature_importance(
+            bg.GaussianClassifier().fit(X, y), X, y, feature_groups=feature_groups
+        )
