@@ -14,7 +14,6 @@ from scipy.special import comb
 from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.core.discriminant import get_members
 from bayesgauss.data.arguments import create_seed, validate_integer
-from bayesgauss.data.limits import MAX_COVARIANCE_ENTRIES
 from bayesgauss.data.rows import count_missing_values, split_rows
 from bayesgauss.data.schema import Schema, Table
 from bayesgauss.execution.progress import track_progress
@@ -49,9 +48,9 @@ def explain(
 ) -> xr.Dataset:
     """Return each feature's conditional Shapley contribution to each class's log-probability.
 
-    A contribution is the change in log P(class | observed features) on observing that feature,
-    averaged over the orders in which the features can be observed. The others are marginalised
-    exactly, so no background data is needed.
+    A contribution is the change in log P(class | observed features) on observing that feature, less
+    the mean change over the classes, averaged over the orders in which features can be observed.
+    Unobserved features are marginalised exactly, so no background data is needed.
 
     Parameters
     ----------
@@ -72,7 +71,8 @@ def explain(
     xarray.Dataset
         ``contribution`` (row, feature, class), its Monte Carlo ``standard_error``, and ``baseline``
         (row, class), the log-probability without any feature. The baseline and the contributions
-        sum to ``predict_log_proba``. The attribute ``method`` is "exact" or "permutation".
+        sum to ``predict_log_proba``, up to a constant in each row. The attribute ``method`` is
+        "exact" or "permutation".
 
     Examples
     --------
@@ -109,9 +109,7 @@ def explain(
         else:
             contribution, standard_error = explainer.sample_orders(values, n_permutations, rng)
         baseline = explainer.predict_masked(values, explainer.is_constant[None])[:, 0]
-    # A class with a prior of zero has the log-probability −inf whatever is observed.
-    is_zero = np.isnan(values)[:, :, None] | np.isneginf(baseline)[:, None]
-    contribution[is_zero] = standard_error[is_zero] = 0
+    contribution[np.isnan(values)] = 0  # enumeration can leave a rounding error
     dimensions = ("row", "feature", "class")
     rows = X.index.to_flat_index() if hasattr(X, "iloc") else np.arange(len(values))
     features = get_feature_index(result).to_flat_index()
@@ -157,6 +155,15 @@ class _Explainer:
             self.is_constant[column] = len(levels) < 2
         self.columns = np.flatnonzero(~self.is_constant)
 
+    def _center_classes(self, log_proba: Float[np.ndarray, "*B K"]) -> Float[np.ndarray, "*B K"]:
+        """Subtract the mean over the classes. A class with a prior of zero gets zero.
+
+        Uncentered, the predicted class saturates at 0, and only an order's first features count.
+        """
+        is_possible = np.isfinite(self.model.discriminant.log_prior)
+        mean = log_proba.mean(-1, keepdims=True, where=is_possible)
+        return np.where(is_possible, log_proba - mean, 0)
+
     def predict_masked(
         self, X: Float[np.ndarray, "N D"], is_visible: Bool[np.ndarray, "S D"]
     ) -> Float[np.ndarray, "N S K"]:
@@ -191,8 +198,7 @@ class _Explainer:
         total = 0
         for member in self.members:
             size = member.mean.shape[1] * member.structure.dense
-            matrix_count = 1 if member.structure.shared else len(member.mean)
-            total += block_count * (_CALL_OPERATION_COUNT + matrix_count * size**3 // 3)
+            total += block_count * (_CALL_OPERATION_COUNT + len(member.whitener) * size**3)
             total += row_count * member.mean.size * (_DENSITY_OPERATION_COUNT + size)
         return total
 
@@ -208,7 +214,7 @@ class _Explainer:
         contribution = np.zeros((*X.shape, self.class_count))
         blocks = list(split_rows(len(X), len(subsets) * self.class_count))
         for block in track_progress(blocks, "Explanations"):
-            log_proba = self.predict_masked(X[block], is_visible)
+            log_proba = self._center_classes(self.predict_masked(X[block], is_visible))
             for column in self.columns:
                 is_included = is_visible[:, column]
                 increments = log_proba[:, is_included] - log_proba[:, ~is_included]
@@ -227,16 +233,6 @@ class _Explainer:
         ]
         operation_count = self._count_prefix_operations(len(X), len(blocks))
         _validate_operation_count(permutation_count * operation_count, "n_permutations")
-        entry_count = sum(
-            member.mean.size * member.mean.shape[1] if member.correction is not None else 0
-            for member in self.members
-        )
-        if entry_count > MAX_COVARIANCE_ENTRIES:
-            raise ValueError(
-                f"The explanation needs {entry_count:,} covariance entries, over the limit of "
-                f"{MAX_COVARIANCE_ENTRIES:,}. Fit a model with fewer features, or with "
-                "covariance_type='tied' or 'diag'."
-            )
         # The same seed for each block gives every row the same orders.
         average = partial(self._average_increments, permutation_count // 2, rng.integers(2**31))
         estimates = np.zeros((2, *X.shape, self.class_count))
@@ -259,9 +255,9 @@ class _Explainer:
     ) -> Bool[np.ndarray, " N"]:
         """Return whether each row's contributions sum to its prediction less the baseline."""
         is_visible = np.stack([self.is_constant, np.ones_like(self.is_constant)])
-        baseline, expected = self.predict_masked(X, is_visible).swapaxes(0, 1)
-        is_close = np.isclose(baseline + contribution.sum(1), expected, rtol=1e-6, atol=1e-6)
-        return (is_close | np.isneginf(baseline)).all(1)
+        expected = np.diff(self._center_classes(self.predict_masked(X, is_visible)), axis=1)[:, 0]
+        error = np.abs(contribution.sum(1) - expected).max(1)
+        return error <= 1e-6 * (1 + np.abs(expected).max(1))
 
     def _average_increments(
         self, pair_count: int, seed: Any, predict: _PrefixPredictor, X: Float[np.ndarray, "N D"]
@@ -278,7 +274,7 @@ class _Explainer:
             pair_mean = np.zeros_like(mean)
             for order in (forward, forward[::-1]):
                 log_proba = predict(X, np.concatenate([constant, order]))[:, len(constant) :]
-                pair_mean[:, order] += np.diff(log_proba, axis=1) / 2
+                pair_mean[:, order] += np.diff(self._center_classes(log_proba), axis=1) / 2
             deviation = pair_mean - mean  # Welford's update
             mean += deviation / count
             sum_of_squares += deviation * (pair_mean - mean)

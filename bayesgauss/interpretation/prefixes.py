@@ -15,6 +15,9 @@ from bayesgauss.core.density import compute_coefficients
 from bayesgauss.core.discriminant import Discriminant, StackedDiscriminant, sum_components
 from bayesgauss.core.features import compute_features, find_levels
 from bayesgauss.core.scoring import bound_likelihood_ratios, interpolate_temperature
+from bayesgauss.core.structure import Matrices
+
+_FEATURE_BLOCK_SIZE = 64
 
 
 def find_source_columns(member: Discriminant) -> Integer[np.ndarray, " F"]:
@@ -34,21 +37,53 @@ def has_imputed_indicators(member: Discriminant) -> bool:
     return frequency is not None and not np.isnan(frequency).all()
 
 
-def _compute_scale(member: Discriminant) -> Float[np.ndarray, "C F *F"]:
-    """Return the scale matrices of the active features, without the factor ``spread``."""
+def _compute_scale(member: Discriminant) -> tuple[Matrices, Float[np.ndarray, "M F R"] | None]:
+    """Return S, and any low-rank V, in the active features' scale ``spread * (S + VVᵀ)``."""
     active = np.asarray(member.active)
     whitener = np.asarray(member.whitener)[:, active]
     if not member.structure.dense:
-        return whitener**-2
-    identity = np.eye(active.sum())
-    factor = solve_triangular(whitener[:, :, active], identity, lower=True)
-    scale = factor @ factor.mT
+        return whitener**-2, None
+    factor = solve_triangular(whitener[:, :, active], np.eye(active.sum()), lower=True)
     if member.correction is None:
-        return scale
+        return factor @ factor.mT, None
     # The rows u of U are orthogonal, so inverse(I − UᵀU) = I + Σ uᵀu / (1 − |u|²).
-    correction = np.asarray(member.correction)[:, :, active]
-    update = correction @ factor.mT / np.sqrt(1 - np.square(correction).sum(2, keepdims=True))
-    return scale + update.mT @ update
+    correction = np.asarray(member.correction)[:, :, active].mT
+    update = factor @ correction / np.sqrt(1 - np.square(correction).sum(1, keepdims=True))
+    return factor @ factor.mT, update
+
+
+def _solve_lower(
+    factor: Float[np.ndarray, "C F F"], vectors: Float[np.ndarray, "M F N"]
+) -> Float[np.ndarray, "M F N"]:
+    if len(factor) == len(vectors):
+        return solve_triangular(factor, vectors, lower=True, check_finite=False)
+    # Broadcasting would copy a shared factor for each component.
+    solution = solve_triangular(factor[0], np.hstack(list(vectors)), lower=True, check_finite=False)
+    return np.stack(np.hsplit(solution, len(vectors)))
+
+
+def _whiten_low_rank(
+    update: Float[np.ndarray, "M F R"], residual: Float[np.ndarray, "M F N"]
+) -> tuple[Float[np.ndarray, "M F N"], Float[np.ndarray, "M F"]]:
+    """Return L⁻¹ ``residual`` and the diagonal of L, the Cholesky factor of I + VVᵀ.
+
+    This is a Kalman filter over blocks of features, whose state is the R coefficients of V.
+    """
+    covariance = np.eye(update.shape[2])
+    state = np.zeros((update.shape[2], residual.shape[2]))
+    whitened = np.empty_like(residual)
+    diagonal = np.empty(update.shape[:2])
+    for start in range(0, update.shape[1], _FEATURE_BLOCK_SIZE):
+        block = np.s_[:, start : start + _FEATURE_BLOCK_SIZE]
+        loading = update[block]
+        cross_covariance = loading @ covariance
+        factor = np.linalg.cholesky(np.eye(loading.shape[1]) + cross_covariance @ loading.mT)
+        diagonal[block] = factor.diagonal(0, 1, 2)
+        whitened[block] = _solve_lower(factor, residual[block] - loading @ state)
+        gain = _solve_lower(factor, cross_covariance)
+        state = state + gain.mT @ whitened[block]
+        covariance = covariance - gain.mT @ gain
+    return whitened, diagonal
 
 
 def _sum_prefixes(terms: Float[np.ndarray, "M F *N"]) -> Float[np.ndarray, "M F+1 *N"]:
@@ -61,7 +96,7 @@ class _MemberPrefixes:
     def __init__(self, member: Discriminant) -> None:
         self.member = member
         self.columns = find_source_columns(member)[member.active]
-        self.scale = _compute_scale(member)
+        self.scale, self.update = _compute_scale(member)
         df = None if member.df is None else member.df[:, None]
         dimension = np.arange(len(self.columns) + 1.0)
         self.coefficients = compute_coefficients(
@@ -110,7 +145,11 @@ class _MemberPrefixes:
         if member.structure.dense and len(indices):
             factor = np.linalg.cholesky(self.scale.take(indices, 1).take(indices, 2))
             deviation = factor.diagonal(0, 1, 2)
-            whitened = solve_triangular(factor, residual, lower=True, check_finite=False)
+            whitened = _solve_lower(factor, residual)
+            if self.update is not None:
+                update = _solve_lower(factor, self.update[:, indices])
+                whitened, diagonal = _whiten_low_rank(update, whitened)
+                deviation = deviation * diagonal
         else:
             variance = self.scale.diagonal(0, 1, 2) if member.structure.dense else self.scale
             deviation = np.sqrt(variance[:, indices])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float, Integer
 from matplotlib.axes import Axes
+from scipy.special import log_softmax
 
 from bayesgauss.data.arguments import validate_integer
 from bayesgauss.data.labels import Labels
@@ -52,7 +53,7 @@ def explanation(
     result = _read_result(result)
     classes = result["class"].values
     baseline = result.baseline.values
-    log_proba = baseline + result.contribution.values.sum(1)
+    log_proba = log_softmax(baseline + result.contribution.values.sum(1), axis=1)
     rows = np.arange(len(baseline))
     explained = log_proba.argmax(1)
     if label is not None:
@@ -79,7 +80,7 @@ def explanation(
     ax.set_yticks(range(len(names)), names, **style.PLAIN_TEXT)
     ax.set_ylim(len(names) - 0.5, -0.5)
     target = "predicted class" if label is None else label
-    style.label_axes(ax, f"Contribution to log P({target})", "")
+    style.label_axes(ax, f"Contribution to log P({target}), relative to the mean class", "")
     return ax
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import log_softmax
 
 import bayesgauss as bg
 from bayesgauss.interpretation import explanation
@@ -46,11 +47,12 @@ def fitted(request):
 
 
 def enumerate_orders(model, rows):
-    """Average the increments of ``predict_log_proba`` over all orders of the columns."""
+    """Average the increments of the centered ``predict_log_proba`` over all orders of the columns."""
     count = rows.shape[1]
     subsets = list(product([False, True], repeat=count))
     masked = pd.concat([rows.where(np.tile(subset, (len(rows), 1))) for subset in subsets])
     log_proba = model.predict_log_proba(masked).reshape(len(subsets), len(rows), -1)
+    log_proba -= log_proba.mean(2, keepdims=True)
     by_subset = dict(zip(subsets, log_proba, strict=True))
     orders = list(permutations(range(count)))
     total = np.zeros((*rows.shape, len(model.classes_)))
@@ -65,6 +67,7 @@ def enumerate_orders(model, rows):
 
 def assert_sums_to_prediction(result, model, X, tolerance=1e-8):
     total = result.baseline + result.contribution.sum("feature", skipna=False)
+    total = log_softmax(total.values, axis=1)  # removes each row's constant
     np.testing.assert_allclose(total, model.predict_log_proba(X), rtol=tolerance, atol=tolerance)
 
 
@@ -98,7 +101,7 @@ def assert_prefixes_match_masking(model, X, order):
     actual = PrefixScorer(result.model.discriminant).predict_log_proba(
         result.read_table(X).values, order
     )
-    for length in range(len(order) + 1):
+    for length in range(len(order), -1, -1 - len(order) // 10):
         is_visible = np.isin(np.arange(X.shape[1]), order[:length])
         expected = model.predict_log_proba(X.where(np.tile(is_visible, (len(X), 1))))
         np.testing.assert_allclose(actual[:, length], expected, atol=1e-8)
@@ -115,7 +118,7 @@ def test_prefix_scores_match_masking_in_low_rank_form():
     X = pd.DataFrame(X).add_prefix("x")
     model = bg.BayesianGaussianClassifier().fit(X, y)
     assert model.fit_result_.model.discriminant.correction is not None
-    assert_prefixes_match_masking(model, X[:2], np.array([250, 3, 77, 120]))
+    assert_prefixes_match_masking(model, X[:2], np.random.default_rng(0).permutation(300)[:140])
 
 
 @METHODS
