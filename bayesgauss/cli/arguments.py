@@ -90,6 +90,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="add intervals of the probabilities at this level: credible intervals, or bootstrap "
         "confidence intervals for maximum likelihood",
     )
+    predict.add_argument(
+        "--explain",
+        type=partial(_parse_integer, minimum=1),
+        metavar="COUNT",
+        help="add this many features with the largest Shapley contributions to the predicted class",
+    )
+    predict.add_argument(
+        "--groups", metavar="COLUMN", help="write one row for each value, such as a subject's id"
+    )
 
     arguments = parser.parse_args(argv)
     _validate_combination(commands.choices[arguments.command], arguments)
@@ -97,6 +106,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _validate_combination(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    if arguments.command == "predict":
+        for name in ("set", "interval", "explain"):
+            if arguments.groups is not None and getattr(arguments, name):
+                parser.error(f"--{name} applies to single rows, and not with --groups")
     if arguments.command in ("predict", "select"):
         return
     if arguments.command == "compare":

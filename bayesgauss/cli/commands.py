@@ -3,7 +3,7 @@
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from tqdm import tqdm
 
 import bayesgauss as bg
@@ -20,11 +21,13 @@ from bayesgauss.cli.matching import FeatureMatcher, get_column_names
 from bayesgauss.execution.executors import MIN_COMPILED_ROWS
 from bayesgauss.fitting.result import get_fit_result
 from bayesgauss.io.atomic import open_atomic
-from bayesgauss.io.files import ReadOptions
+from bayesgauss.io.files import TEXT, ReadOptions
+from bayesgauss.io.numbers import MISSING_TEXT
 from bayesgauss.io.reader import TableReader, format_values
 from bayesgauss.io.writer import write_csv
 
 BATCH_ELEMENT_COUNT = 2**21
+_MAX_EXPLAINED_ROWS = 256  # in a batch, so that its cost stays within the limit of bg.explain
 _SHORT_TITLES = {
     "calibration_error": "calibration",
     "error_minus_ml": "error-ML",
@@ -90,13 +93,18 @@ def run_predict(arguments: Namespace) -> None:
     _validate_outputs([arguments.output], [arguments.model, arguments.data])
     model = bg.load(arguments.model)
     schema = get_fit_result(model).schema
-    reader = _open_reader(arguments.data, [*get_column_names(schema), *arguments.id], arguments)
+    groups = [] if arguments.groups is None else [arguments.groups]
+    names = [*get_column_names(schema), *arguments.id, *groups]
+    reader = _open_reader(arguments.data, names, arguments)
     matcher = FeatureMatcher(schema, reader, arguments)
-    ids = reader.find_id_columns(arguments.id)
+    ids = reader.find_id_columns(groups or arguments.id)
     labels = pa.array(model.classes_)
 
     max_rows = max(1, BATCH_ELEMENT_COUNT // (len(labels) + schema.feature_count))
     max_rows = min(max_rows, MIN_COMPILED_ROWS - 1)  # parsing dominates, so avoid compilation
+    if arguments.explain:
+        row_size = len(labels) * schema.feature_count
+        max_rows = min(max_rows, _MAX_EXPLAINED_ROWS, max(1, BATCH_ELEMENT_COUNT // row_size))
     batches = reader.read_batches(matcher.columns, matcher.categorical_columns, ids, max_rows)
     is_terminal = not arguments.output and sys.stdout.isatty()  # a bar would overwrite the rows
     bar = tqdm(
@@ -107,6 +115,13 @@ def run_predict(arguments: Namespace) -> None:
     def report_interval_kind(kind: str) -> None:
         bar.write(f"lower and upper: {100 * arguments.interval:g}% {kind} intervals", sys.stderr)
 
+    def create_table(id_columns: list[pa.Array], by_class: dict[str, np.ndarray]) -> pa.Table:
+        header = [*(reader.names[index] for index in ids), "predicted"]
+        header += [f"{prefix}_{label}" for prefix in by_class for label in labels.to_pylist()]
+        columns = [*id_columns, labels.take(by_class["p"].argmax(1))]
+        columns += [pa.array(column) for values in by_class.values() for column in values.T]
+        return pa.table(columns, names=header)
+
     def predict_batch(frame: pd.DataFrame, id_columns: list[pa.Array]) -> pa.Table:
         X = matcher.convert_rows(frame)
         by_class = {"p": model.predict_proba(X)}
@@ -116,15 +131,63 @@ def run_predict(arguments: Namespace) -> None:
             intervals = bg.uncertainty(model, X, arguments.interval)
             report_interval_kind(intervals.interval)
             by_class |= {name: intervals[name].values for name in ("lower", "upper")}
-        header = [*(reader.names[index] for index in ids), "predicted"]
-        header += [f"{prefix}_{label}" for prefix in by_class for label in labels.to_pylist()]
-        columns = [*id_columns, labels.take(by_class["p"].argmax(1))]
-        columns += [pa.array(column) for values in by_class.values() for column in values.T]
+        table = create_table(id_columns, by_class)
+        if arguments.explain:
+            contribution = bg.explain(model, X).contribution.values
+            contribution = contribution[np.arange(len(X)), :, by_class["p"].argmax(1)]
+            table = _append_contributions(table, contribution, matcher.names, arguments.explain)
         bar.update(len(X))
-        return pa.table(columns, names=header)
+        return table
+
+    def predict_groups() -> pa.Table:
+        frame, subjects = _collect_subjects(batches, reader, arguments.groups, bar)
+        encoded = subjects.dictionary_encode()  # numbers them in order of first appearance
+        proba = model.predict_group_proba(matcher.convert_rows(frame), encoded.indices.to_numpy())
+        return create_table([encoded.dictionary], {"p": proba.to_numpy()})
 
     with _open_output(arguments.output) as file, bar:
-        write_csv(file, (predict_batch(*batch) for batch in batches))
+        tables = [predict_groups()] if groups else (predict_batch(*batch) for batch in batches)
+        write_csv(file, tables)
+
+
+def _append_contributions(
+    table: pa.Table, contribution: np.ndarray, names: dict[int, str], count: int
+) -> pa.Table:
+    """Append each row's ``count`` largest contributions in absolute value. A zero is left empty."""
+    feature_names = pa.array(map(names.get, range(contribution.shape[1])), pa.string())
+    ranking = np.argsort(-np.abs(contribution), axis=1, kind="stable")[:, :count]
+    for rank, features in enumerate(ranking.T, 1):
+        values = contribution[np.arange(len(features)), features]
+        indices = pa.array(features, mask=values == 0)
+        table = table.append_column(f"feature_{rank}", feature_names.take(indices))
+        table = table.append_column(f"contribution_{rank}", pa.array(values, mask=values == 0))
+    return table
+
+
+def _collect_subjects(
+    batches: Iterable[tuple[pd.DataFrame, list[pa.Array]]],
+    reader: TableReader,
+    name: str,
+    bar: tqdm,
+) -> tuple[pd.DataFrame, pa.Array]:
+    """Return all rows and their values in the column ``name``, since a subject may span batches."""
+    frames = []
+    parts = []
+    for frame, (part,) in batches:
+        frames.append(frame)
+        parts.append(pa.concat_arrays([part]))  # a slice would keep the batch's text in memory
+        bar.update(len(frame))
+    subjects = pa.concat_arrays(parts)
+    is_missing = subjects.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    if subjects.type == TEXT:
+        markers = [""] if reader.file.has_nulls else MISSING_TEXT
+        is_missing |= np.asarray(pc.is_in(subjects, pa.array(markers)))
+    if is_missing.any():
+        raise ValueError(
+            f"{reader.path}: column {name!r} is missing in record {is_missing.argmax() + 1:,}. "
+            "Give every row a group."
+        )
+    return pd.concat(frames, ignore_index=True), subjects
 
 
 def _fit_classifier(arguments: Namespace) -> Any:

@@ -49,6 +49,7 @@ class FeatureMatcher:
         self._reader = reader
         self._indices = self._find_features(arguments)  # of the file's column, by feature
         self._warned_features: set[int] = set()
+        self.names = {j: reader.names[index] for j, index in self._indices.items()}  # by feature
         self.columns = list(self._indices.values())
         self.categorical_columns = [self._indices[j] for j in self._indices if j in schema.levels]
 
@@ -61,7 +62,8 @@ class FeatureMatcher:
             other_names = [name for name in ignored if name not in names]  # checked for typos
             indices = reader.find_columns([*used.values(), *other_names])
             return dict(zip(used, indices, strict=False))
-        indices = reader.find_other_columns([*arguments.id, *ignored])
+        groups = [] if arguments.groups is None else [arguments.groups]
+        indices = reader.find_other_columns([*arguments.id, *groups, *ignored])
         indices = [index for index in indices if reader.names[index]]
         if len(indices) != self._schema.feature_count:
             actual = format_values([reader.names[index] for index in indices])

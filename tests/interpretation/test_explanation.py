@@ -47,7 +47,7 @@ def fitted(request):
 
 
 def enumerate_orders(model, rows):
-    """Average the increments of the centered ``predict_log_proba`` over all orders of the columns."""
+    """Average the increments of the centered ``predict_log_proba`` over all column orders."""
     count = rows.shape[1]
     subsets = list(product([False, True], repeat=count))
     masked = pd.concat([rows.where(np.tile(subset, (len(rows), 1))) for subset in subsets])
