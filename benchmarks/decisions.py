@@ -1,7 +1,8 @@
 """Held-out quality of the default Bayesian classifier's decisions, on real data sets.
 
 Measures prediction sets, class frequencies under a planted shift, the false-positive rate of
-``atypicality``, semi-supervised fits, ``groups`` and the probabilities of subjects.
+``atypicality``, semi-supervised fits, ``groups``, the probabilities of subjects, and the
+canonical axes.
 
     python benchmarks/decisions.py --data ../shared/data
 """
@@ -13,14 +14,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from real_data import load_datasets
+from scipy.linalg import subspace_angles
 from scipy.special import softmax
+from sklearn.base import clone
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GroupKFold, StratifiedShuffleSplit
+from sklearn.neighbors import NearestCentroid
 
 import bayesgauss as bg
 
 MIN_ROW_COUNT = 1000  # fewer test rows would measure mostly their own sampling error
 SEMI_SUPERVISED_SETS = ("iris", "wine", "seeds")
+CANONICAL_SETS = ("fruit_spectra", "sonar", "vehicle", "wine", "iris")
 VOWEL_ROWS_PER_SPEAKER = 66
 
 
@@ -127,6 +132,43 @@ def print_subject_table(repeat_count, seed):
     )
 
 
+def measure_axes(model, X, y, split_count, seed):
+    """Fit canonical axes to each half of the rows, and return their quality on the other half.
+
+    The error is that of the nearest class mean in the coordinates. The separation is the variance
+    between classes over that within, on the first axis. The stability is the mean cosine of the
+    principal angles between the halves' standardised scalings.
+    """
+    splits = []
+    for halves in split_dataset(X, y, split_count, 0.5, seed):
+        fits = [clone(model).fit(X[half], y[half]) for half in halves]
+        angles = subspace_angles(*(fit.scalings_ * X.std(0)[:, None] for fit in fits))
+        for fit, (train, test) in zip(fits, (halves, halves[::-1]), strict=True):
+            coordinates = fit.transform(X)
+            centroids = NearestCentroid().fit(coordinates[train], y[train])
+            first = pd.Series(coordinates[test, 0])
+            means = first.groupby(y[test]).transform("mean")
+            splits.append({
+                "error": 1 - centroids.score(coordinates[test], y[test]),
+                "separation": means.var() / (first - means).var(),
+                "stability": np.cos(angles).mean(),
+            })  # fmt: skip
+    return pd.DataFrame(splits).mean()
+
+
+def print_axes_table(sets, split_count, seed):
+    models = {"ML": bg.GaussianClassifier(), "default": bg.BayesianGaussianClassifier()}
+    print_table(
+        "Canonical axes, fitted to half of the rows",
+        {
+            (name, model_name): measure_axes(model, *sets[name], split_count, seed)
+            for name in CANONICAL_SETS
+            if name in sets
+            for model_name, model in models.items()
+        },
+    )
+
+
 def print_table(title, rows):
     print(f"{title}\n{pd.DataFrame(rows).T.round(3).to_string()}\n", flush=True)
 
@@ -139,6 +181,7 @@ def main():
     arguments = parser.parse_args()
     sets, seed = load_datasets(arguments.data), arguments.seed
     print_subject_table(arguments.splits, seed)
+    print_axes_table(sets, arguments.splits, seed)
     small = [name for name in SEMI_SUPERVISED_SETS if name in sets]
     print_table(
         "Error with 10% of the labels",

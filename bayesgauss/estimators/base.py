@@ -595,8 +595,9 @@ class BaseClassifier(TransformerMixin, ClassifierMixin, BaseEstimator, ABC):
     def transform(self, X: Any) -> Float[Array, "N A"]:
         """Project rows onto the canonical discriminant axes.
 
-        The training rows get a mean of zero and a pooled within-class covariance of the identity,
-        with the total weight N as its divisor. Categorical columns have no scalings.
+        The training rows get a mean of zero, and the pooled within-class covariance becomes the
+        identity. Under maximum likelihood its divisor is the total weight N; a Bayesian classifier
+        regularises it by its prior. Categorical columns have no scalings.
 
         Parameters
         ----------

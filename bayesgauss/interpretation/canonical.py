@@ -12,16 +12,21 @@ from jaxtyping import Bool, Float
 
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.backend.compilation import Kernel, Operand
+from bayesgauss.core.conjugate import NIW
 from bayesgauss.core.marginal import condition_on_observed, index_missing
 from bayesgauss.core.scoring import ScoringOptions
+from bayesgauss.core.shrinkage import Shrinkage, compute_prior_target
 from bayesgauss.core.statistics import (
     ClassStatistics,
     compute_class_variances,
     compute_pooled_moments,
 )
+from bayesgauss.core.structure import replace_zeros, scale_matrices
+from bayesgauss.data.limits import convert_to_dense
 from bayesgauss.data.schema import Table
 from bayesgauss.execution.executors import RowCost, map_rows
 from bayesgauss.fitting.result import FitResult
+from bayesgauss.model.member import Member
 from bayesgauss.model.prediction import get_output_dtype, predict_rows, score_rows
 
 MIN_EIGENVALUE = 1e-10  # of a correlation matrix; a smaller one is rounding error
@@ -52,6 +57,13 @@ class Whitening(NamedTuple):
         inside = rows @ self.basis * (self.eigenvalues**power - outside)
         return inside @ self.basis.T + outside * rows
 
+    def shrink_to_diagonal(self, weight: float) -> Whitening:
+        """Return the weighted mean of this covariance and that with the variances ``unit²``."""
+        return self._replace(
+            eigenvalues=(1 - weight) * self.eigenvalues + weight,
+            complement=(1 - weight) * self.complement + weight,
+        )
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CanonicalAxes:
@@ -60,7 +72,7 @@ class CanonicalAxes:
     center: Float[np.ndarray, " D"]
     scalings: Float[np.ndarray, "D A"]
     eigenvalues: Float[np.ndarray, " A"]  # variance between classes over that within, descending
-    shrinkage_weight: float  # of the diagonal in the within-class covariance; 0 if it is exact
+    shrinkage_weight: float  # of the diagonal in the within-class covariance, or 0
     active: Bool[np.ndarray, " D"]
     location: Float[np.ndarray, "K D"]
     whitening: Whitening
@@ -95,13 +107,20 @@ class CanonicalAxes:
         return Operand(self.operand.host._replace(location=self.location, precision=precision))
 
 
-def _decompose_within(statistics: ClassStatistics) -> Whitening:
-    """Return the pooled within-class covariance, in the form that the statistics hold."""
+def _decompose_within(
+    statistics: ClassStatistics, variance: Float[np.ndarray, " D"] | None = None
+) -> Whitening:
+    """Return the pooled within-class covariance, in the form that the statistics hold.
+
+    ``variance`` is the squared unit of a dense covariance; by default, its own diagonal.
+    """
     structure = statistics.structure
     active = statistics.active
     total = statistics.count.sum()
     within = structure.pool_classes(statistics.count) @ compute_class_variances(statistics) / total
-    variance = np.where(within > 0, within, compute_pooled_moments(statistics).variance)[active]
+    if variance is None:
+        variance = np.where(within > 0, within, compute_pooled_moments(statistics).variance)
+    variance = variance[active]
     if not structure.dense or not active.any():
         if structure.form == "scalar" and within[active].any():
             variance = np.full_like(variance, within[active].mean())
@@ -122,24 +141,23 @@ def _decompose_within(statistics: ClassStatistics) -> Whitening:
     return Whitening(unit, basis[:, is_kept], eigenvalues[is_kept], 0.0)
 
 
-@np.errstate(all="ignore")
-def _compute_axes(statistics: ClassStatistics) -> CanonicalAxes:
+def _compute_axes(
+    statistics: ClassStatistics, whitening: Whitening, shrinkage_weight: float = 0.0
+) -> CanonicalAxes:
     count = statistics.count
     active = statistics.active
     fraction = count / count.sum()
     is_present = count > 0
     center = np.nan_to_num(fraction @ statistics.mean)
     location = np.where(is_present[:, None] & active, statistics.mean - center, 0)
-    whitening = _decompose_within(statistics)
-    shrinkage_weight = 0.0
+    whitening = whitening.shrink_to_diagonal(shrinkage_weight)
     standardized = location[:, active] / whitening.unit
     between = np.sqrt(fraction)[:, None] * standardized
     outside = np.square(between - whitening.apply_power(between, 0)).sum()
     if outside > 100 * MIN_EIGENVALUE * (1 + np.square(between).sum()):
         # The means differ where no class varies, so the exact ratio of variances is infinite.
         shrinkage_weight = float(active.sum() / (active.sum() + count.sum()))
-        eigenvalues = (1 - shrinkage_weight) * whitening.eigenvalues + shrinkage_weight
-        whitening = whitening._replace(eigenvalues=eigenvalues, complement=shrinkage_weight)
+        whitening = whitening.shrink_to_diagonal(shrinkage_weight)
     _, lengths, directions = np.linalg.svd(whitening.apply_power(between, -0.5), False)
     rank = np.count_nonzero(lengths > 1e-10 * lengths.max(initial=1))
     axis_count = min(int(is_present.sum()) - 1, int(rank))
@@ -156,14 +174,55 @@ def _compute_axes(statistics: ClassStatistics) -> CanonicalAxes:
     )
 
 
-_axes_cache: WeakKeyDictionary[ClassStatistics, CanonicalAxes] = WeakKeyDictionary()
+def _compute_shrinkage_weight(member: Member, prior: Shrinkage) -> float:
+    """Return the weight of the diagonal target in the posterior covariances, averaged over rows."""
+    count = member.statistics.structure.pool_classes(member.statistics.count)
+    prior_fraction = np.average(prior.strength / (prior.strength + count), weights=count)
+    return float(prior.diagonal_share * prior_fraction)
+
+
+def _add_prior_scale(statistics: ClassStatistics, prior: NIW) -> ClassStatistics:
+    """Return dense statistics whose covariances include the scale of an explicit prior."""
+    statistics = convert_to_dense(statistics)
+    count = statistics.structure.pool_classes(statistics.count)
+    prior_count = max(prior.df - len(statistics.active) - 1, 0)
+    factor = count / replace_zeros(count + prior_count)
+    scatter = scale_matrices(statistics.scatter + prior.scale, factor)
+    return dataclasses.replace(statistics, scatter=scatter)
+
+
+_sample_axes_cache: WeakKeyDictionary[ClassStatistics, CanonicalAxes] = WeakKeyDictionary()
+_axes_cache: WeakKeyDictionary[FitResult, CanonicalAxes] = WeakKeyDictionary()
+
+
+@np.errstate(all="ignore")
+def get_sample_axes(statistics: ClassStatistics) -> CanonicalAxes:
+    """Return the axes of the statistics alone, without a prior. They are computed on first use."""
+    if (axes := _sample_axes_cache.get(statistics)) is None:
+        axes = _compute_axes(statistics, _decompose_within(statistics))
+        _sample_axes_cache[statistics] = axes
+    return axes
+
+
+@np.errstate(all="ignore")
+def _compute_model_axes(result: FitResult) -> CanonicalAxes:
+    statistics = result.summary.statistics
+    member = result.best_member
+    prior = member.prior
+    if statistics.structure.dense and isinstance(prior, Shrinkage):
+        # The target is recomputed in the data's units, since the member may transform them.
+        target = compute_prior_target(statistics, prior.by_range, prior.unit_weight)
+        whitening = _decompose_within(statistics, target.variance)
+        return _compute_axes(statistics, whitening, _compute_shrinkage_weight(member, prior))
+    if statistics.structure.dense and isinstance(prior, NIW) and not member.recipe.transform:
+        statistics = _add_prior_scale(statistics, prior)
+    return get_sample_axes(statistics)
 
 
 def get_canonical_axes(result: FitResult) -> CanonicalAxes:
-    """Return the axes of the class statistics, which are computed on first use."""
-    statistics = result.summary.statistics
-    if (axes := _axes_cache.get(statistics)) is None:
-        axes = _axes_cache[statistics] = _compute_axes(statistics)
+    """Return the axes under the model's pooled covariance, which are computed on first use."""
+    if (axes := _axes_cache.get(result)) is None:
+        axes = _axes_cache[result] = _compute_model_axes(result)
     return axes
 
 

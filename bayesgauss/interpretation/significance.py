@@ -14,7 +14,7 @@ from scipy.special import fdtrc, xlogy
 from bayesgauss.core.features import sum_by_column
 from bayesgauss.core.structure import replace_zeros
 from bayesgauss.fitting.result import FitResult
-from bayesgauss.interpretation.canonical import MIN_EIGENVALUE, CanonicalAxes, get_canonical_axes
+from bayesgauss.interpretation.canonical import MIN_EIGENVALUE, CanonicalAxes, get_sample_axes
 from bayesgauss.model.member import Member
 
 
@@ -52,7 +52,7 @@ def _get_exact_axes(result: FitResult) -> CanonicalAxes:
         raise NotApplicableError("the model inferred the classes of the unlabelled rows")
     if np.count_nonzero(statistics.count) < 2 or not statistics.active.any():
         raise NotApplicableError("it needs two classes and a numeric feature that varies")
-    axes = get_canonical_axes(result)
+    axes = get_sample_axes(statistics)
     residual_df = _count_independent_rows(result).sum() - np.count_nonzero(statistics.count)
     if axes.shrinkage_weight or not 0 < len(axes.whitening.eigenvalues) <= residual_df:
         raise NotApplicableError("the pooled covariance is singular, or the total weight too small")

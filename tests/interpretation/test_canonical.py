@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from oracles import assert_same, ml_covariances, simulate_gaussian_data
-from scipy.linalg import eigh
+from scipy.linalg import eigh, subspace_angles
 from scipy.special import expit, softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.exceptions import NotFittedError
@@ -15,6 +15,7 @@ from sklearn.feature_selection import RFE
 from sklearn.neighbors import NearestCentroid
 
 import bayesgauss as bg
+from bayesgauss.interpretation.canonical import get_sample_axes
 
 X, y = simulate_gaussian_data(n_rows=120, n_classes=4)
 
@@ -24,16 +25,7 @@ def assert_same_up_to_sign(actual, expected, tolerance=1e-9):
     assert_same(actual * np.sign((actual * expected).sum(0)), expected, tolerance)
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        bg.GaussianClassifier(),
-        bg.GaussianClassifier("tied"),
-        bg.BayesianGaussianClassifier(),
-        bg.BayesianMixtureClassifier(tail_df=5, feature_transform="asinh"),
-        bg.AutoGaussianClassifier(),
-    ],
-)
+@pytest.mark.parametrize("model", [bg.GaussianClassifier(), bg.GaussianClassifier("tied")])
 def test_coordinates_equal_scikit_learn(model):
     reference = LinearDiscriminantAnalysis().fit(X, y)
     assert_same_up_to_sign(model.fit(X, y).transform(X), reference.transform(X))
@@ -49,6 +41,49 @@ def test_coordinates_solve_the_generalized_eigenproblem(covariance_type):
     assert_same_up_to_sign(model.scalings_, vectors[:, :-4:-1])
     assert_same(model.explained_variance_ratio_, eigenvalues[:-4:-1] / eigenvalues.sum(), 1e-12)
     assert_same(model.transform(X), (X - X.mean(0)) @ model.scalings_, 1e-12)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+@pytest.mark.parametrize("prior", ["auto", bg.NIW(0.0, 1e-9, 30.0, 20 * np.eye(5) + 4)])
+def test_bayesian_axes_use_the_pooled_posterior_covariance(covariance_type, prior):
+    model = bg.BayesianGaussianClassifier(covariance_type, prior).fit(X, y)
+    within = np.average(np.broadcast_to(model.covariances_, (4, 5, 5)), 0, np.bincount(y))
+    exact = bg.GaussianClassifier(covariance_type).fit(X, y)
+    if prior == "auto" and covariance_type == "full":
+        # The classes' own scatters are pooled by their sizes, whatever each one's shrinkage.
+        strength = model.shrinkage_["strength"]
+        fraction = np.mean(strength / (strength + np.bincount(y)[y]))
+        pooled = np.average(exact.covariances_, 0, np.bincount(y))
+        within = (1 - fraction) * pooled + fraction * model.prior_.scale / strength
+    vectors = eigh(np.cov(exact.means_[y].T, bias=True), within)[1]
+    # The axes omit the term that the automatic prior on the means adds to the covariances.
+    assert_same_up_to_sign(model.scalings_, vectors[:, :-4:-1], 2e-3 if prior == "auto" else 1e-7)
+    pd.testing.assert_frame_equal(model.summary().tests, exact.summary().tests)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        bg.BayesianGaussianClassifier(),
+        bg.BayesianMixtureClassifier(tail_df=5, feature_transform="asinh"),
+        bg.AutoGaussianClassifier(),
+    ],
+)
+def test_bayesian_axes_are_stable_on_spectra(model):
+    rng = np.random.default_rng(0)
+    labels = np.arange(180) % 3
+    peaks = np.exp(-np.square(np.arange(60) - np.array([[15], [30], [45]])) / 50)
+    rows = peaks[labels] + rng.normal(size=(180, 1)) + rng.normal(size=(180, 60))
+
+    def measure_axes(classifier):
+        second = classifier.fit(rows[90:], labels[90:]).scalings_
+        coordinates = classifier.fit(rows[:90], labels[:90]).transform(rows)
+        centroids = NearestCentroid().fit(coordinates[:90], labels[:90])
+        stability = np.cos(subspace_angles(classifier.scalings_, second)).mean()
+        return np.array([centroids.score(coordinates[90:], labels[90:]), stability])
+
+    assert (measure_axes(model) > measure_axes(bg.GaussianClassifier()) + 0.05).all()
+    assert_same(pickle.loads(pickle.dumps(model)).scalings_, model.scalings_, 1e-12)
 
 
 def test_coordinates_and_signs_ignore_order_units_and_redundant_columns():
@@ -83,11 +118,12 @@ def test_wide_data_separates_new_rows(feature_count):
     rows = means[labels] + rng.normal(size=(120, feature_count))
     model = bg.BayesianGaussianClassifier().fit(rows[:40], labels[:40])
     assert (model.fit_result_.summary.statistics.factor is not None) == (feature_count > 1000)
-    coordinates = model.transform(rows)
     dense = bg.GaussianClassifier("tied").fit(rows[:40], labels[:40])
-    assert_same(coordinates, dense.transform(rows), 1e-8)
-    centroids = NearestCentroid().fit(coordinates[:40], labels[:40])
-    assert centroids.score(coordinates[40:], labels[40:]) > 0.9
+    sample_axes = get_sample_axes(model.fit_result_.summary.statistics)
+    assert_same(sample_axes.scalings, dense.scalings_, 1e-8)
+    for coordinates in (model.transform(rows), dense.transform(rows)):
+        centroids = NearestCentroid().fit(coordinates[:40], labels[:40])
+        assert centroids.score(coordinates[40:], labels[40:]) > 0.9
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
