@@ -46,20 +46,23 @@ from bayesgauss.fitting.summaries.isolated import find_isolated_values, warn_of_
 
 _REFIT_FOLD_COUNT = 10
 _BAYESIAN_METHODS = ("mode", "predictive", "calibrated")
-_PAIRED_SCORES = ("error", "log_loss", "brier")
+_PAIRED_SCORES = ("error", "log_loss", "brier", "balanced_accuracy", "auc")
 
 
 def _add_standard_errors(*names: str) -> list[str]:
     return [name + suffix for name in names for suffix in ("", "_se")]
 
 
-_COLUMNS = [
-    *_add_standard_errors("error", "log_loss", "brier", "calibration_error"),
-    *("log_evidence", "disagrees_with_ml", "held_out"),
-    *_add_standard_errors("balanced_accuracy", "auc"),
-    *_add_standard_errors(*(f"{name}_minus_ml" for name in _PAIRED_SCORES)),
-]
+def _list_columns(suffix: str) -> list[str]:
+    return [
+        *_add_standard_errors("error", "log_loss", "brier", "calibration_error"),
+        *("log_evidence", f"disagrees_with_{suffix}", "held_out"),
+        *_add_standard_errors("balanced_accuracy", "auc"),
+        *_add_standard_errors(*(f"{name}_minus_{suffix}" for name in _PAIRED_SCORES)),
+    ]
 
+
+type _RowKey = tuple[str, str]  # covariance and method
 type _Fold = tuple[
     Integer[np.ndarray, " n"], Integer[np.ndarray, " m"]
 ]  # training and test indices
@@ -83,6 +86,7 @@ def compare(
     groups: Any = None,
     extra: Mapping[str, Any] | None = None,
     auto: bool = False,
+    reference: tuple[str, str] | None = None,
     covariance_types: Sequence[str] = tuple(STRUCTURES),
     prior: str | NIW = "auto",
     class_prior: Any = None,
@@ -107,6 +111,9 @@ def compare(
         except for ``GaussianClassifier`` and ``BayesianGaussianClassifier``.
     auto : bool
         Add ``AutoGaussianClassifier``, as the row ("auto", "stack"). It is refitted likewise.
+    reference : (covariance, method), optional
+        The row that paired differences subtract, such as ``("tied", "predictive")`` or
+        ``("other", name)``. Their columns then end in ``_reference`` in place of ``_ml``.
     covariance_types : sequence of {"full", "tied", "diag", "spherical"}
     prior, class_prior, categorical_features, isolated_values
         As for ``BayesianGaussianClassifier``.
@@ -115,9 +122,9 @@ def compare(
     -------
     DataFrame
         Indexed by (covariance, method). It has ``error``, ``log_loss``, ``brier``,
-        ``calibration_error``, ``balanced_accuracy`` and ``auc``, and the paired differences
-        ``error_minus_ml``, ``log_loss_minus_ml`` and ``brier_minus_ml``, each with its standard
-        error (``_se``); ``log_evidence``; ``disagrees_with_ml``, the fraction of rows with another
+        ``calibration_error``, ``balanced_accuracy`` and ``auc``, and for all but the calibration
+        error a paired difference such as ``error_minus_ml``, each with its standard error
+        (``_se``); ``log_evidence``; ``disagrees_with_ml``, the fraction of rows with another
         label; and ``held_out``, the scheme. ML is maximum likelihood of the same covariance type,
         or of the first type for the other rows. A model that refuses the data gets a row of NaN,
         and a warning gives the reason.
@@ -133,6 +140,12 @@ def compare(
     types = [covariance_types] if isinstance(covariance_types, str) else list(covariance_types)
     _validate_request(types, test, cv, extra)
     validate_boolean("auto", auto)
+    keys = [
+        (name, method) for name in dict.fromkeys(types) for method in ("ML", *_BAYESIAN_METHODS)
+    ]
+    keys += [("auto", "stack")] * auto + [("other", name) for name in extra or {}]
+    if reference is not None and not (isinstance(reference, tuple) and reference in keys):
+        raise ValueError(f"reference is {reference!r}. Choose one of the table's rows: {keys}.")
     table = read_training_table(X, categorical_features)
     table = table._replace(values=copy_to_host(table.values))
     settings = BayesianGaussianClassifier(
@@ -154,33 +167,29 @@ def compare(
         "categorical_features": is_categorical,
         "isolated_values": isolated_values,
     }
-    records: dict[tuple[str, str], dict[str, Any]] = {}
-    baselines: dict[str, _Scores] = {}
+    scores: dict[_RowKey, _Scores] = {}
+    log_evidences: dict[_RowKey, float] = {}
     failures: list[tuple[str, ValueError]] = []
 
     def add_rows(group: str, methods: Sequence[str], classifier: Any) -> None:
         try:
             all_scores, log_evidence = experiment.evaluate(classifier, methods)
         except ValueError as error:
-            if group == "other":
+            if group == "other" or reference in [(group, method) for method in methods]:
                 raise
             failures.append((f"{group} ({', '.join(methods)})", error))
-            records.update({(group, method): {"held_out": "not fitted"} for method in methods})
             return
-        if isinstance(classifier, GaussianClassifier) and group in types:
-            baselines[group] = all_scores[0]
-        baseline = baselines.get(group if group in types else next(iter(baselines), ""))
-        for method, scores in zip(methods, all_scores, strict=True):
-            records[group, method] = _summarize_scores(scores, baseline)
+        for method, method_scores in zip(methods, all_scores, strict=True):
+            scores[group, method] = method_scores
         if methods is _BAYESIAN_METHODS:
-            records[group, "predictive"]["log_evidence"] = log_evidence
+            log_evidences[group, "predictive"] = log_evidence
 
     for name in types:
         add_rows(name, ["ML"], GaussianClassifier(name, **shared))
         add_rows(name, _BAYESIAN_METHODS, BayesianGaussianClassifier(name, prior, **shared))
     if auto:
         add_rows("auto", ["stack"], AutoGaussianClassifier(**shared))
-    if all("error" not in record for record in records.values()):
+    if not scores:
         raise failures[0][1]
     for description, error in failures:
         warnings.warn(f"compare could not fit {description}. {error}", stacklevel=2)
@@ -190,8 +199,26 @@ def compare(
         ):
             classifier = clone(classifier).set_params(categorical_features=is_categorical)
         add_rows("other", [name], classifier)
-    index = pd.MultiIndex.from_tuples(records, names=["covariance", "method"])
-    return pd.DataFrame(list(records.values()), index, _COLUMNS)
+    comparison = _tabulate_scores(keys, scores, reference)
+    return comparison.assign(log_evidence=[log_evidences.get(key, np.nan) for key in keys])
+
+
+def _tabulate_scores(
+    keys: list[_RowKey], scores: dict[_RowKey, _Scores], reference: _RowKey | None
+) -> pd.DataFrame:
+    suffix = "ml" if reference is None else "reference"
+    first_type = next(
+        (name for name, _ in keys if name in STRUCTURES and (name, "ML") in scores), ""
+    )
+    records = []
+    for key in keys:
+        if key not in scores:
+            records.append({"held_out": "not fitted"})
+            continue
+        baseline = scores.get(reference or (key[0] if key[0] in STRUCTURES else first_type, "ML"))
+        records.append(_summarize_scores(scores[key], baseline, suffix))
+    index = pd.MultiIndex.from_tuples(keys, names=["covariance", "method"])
+    return pd.DataFrame(records, index, _list_columns(suffix))
 
 
 def _validate_request(types: list[str], test: Any, cv: Any, extra: Any) -> None:
@@ -310,15 +337,15 @@ class _Experiment:
         return _Scores(predicted, terms, self.clusters[indices], scheme)
 
 
-def _summarize_scores(scores: _Scores, baseline: _Scores | None) -> dict[str, Any]:
+def _summarize_scores(scores: _Scores, baseline: _Scores | None, suffix: str) -> dict[str, Any]:
     terms = dict(scores.terms)
     disagreement = np.nan
     if baseline is not None:
         disagreement = np.mean(scores.predicted != baseline.predicted)
-        for name in terms.keys() & _PAIRED_SCORES:
-            terms[f"{name}_minus_ml"] = terms[name] - baseline.terms[name]
+        for name in terms.keys() & baseline.terms.keys() & set(_PAIRED_SCORES):
+            terms[f"{name}_minus_{suffix}"] = terms[name] - baseline.terms[name]
     estimates = estimate_means(terms, scores.clusters)
-    return estimates | {"disagrees_with_ml": disagreement, "held_out": scores.scheme}
+    return estimates | {f"disagrees_with_{suffix}": disagreement, "held_out": scores.scheme}
 
 
 def _take_rows(X: Any, indices: Integer[np.ndarray, " n"]) -> Any:

@@ -16,6 +16,11 @@ from bayesgauss.decisions.record import find_absent_classes
 from bayesgauss.fitting.held_out.record import MAX_CONFUSION_CLASSES, HeldOutRecord
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.interpretation.canonical import get_canonical_axes
+from bayesgauss.interpretation.class_metrics import (
+    CONFIDENCE_LEVEL,
+    Interval,
+    estimate_class_metrics,
+)
 from bayesgauss.interpretation.significance import (
     NotApplicableError,
     Significance,
@@ -33,10 +38,12 @@ _TITLES = {
     "model": "Model",
     "candidates": "Candidates",
     "classes": "Classes",
+    "class_metrics": f"Held-out metrics by class, with {CONFIDENCE_LEVEL:.0%} confidence intervals",
     "class_means": "Class means",
     "level_frequencies": "Level frequencies",
     "confusion_matrix": "Held-out confusion matrix",
     "canonical_axes": "Canonical axes",
+    "structure_matrix": "Structure matrix (pooled within-class correlations with the axes)",
     "tests": "Tests of equal means (Wilks) and equal covariances (Box)",
 }
 _MAX_PRINTED_ROWS = 60
@@ -73,6 +80,10 @@ class ModelSummary:
         The candidates of a stack.
     classes : DataFrame
         Each class's ``count`` and ``prior``, and its held-out ``sensitivity`` and ``specificity``.
+    class_metrics : DataFrame or None
+        By (class, metric), the held-out ``estimate`` and its 95% limits ``lower`` and ``upper``.
+        The metrics are ``"sensitivity"``, ``"specificity"``, the predictive values ``"ppv"`` and
+        ``"npv"`` under the class priors in use, and ``"auc"``.
     class_means : DataFrame or None
         By class and numeric feature, in the data's units.
     level_frequencies : DataFrame or None
@@ -81,6 +92,8 @@ class ModelSummary:
         Held-out rows, by true class and predicted class.
     canonical_axes : DataFrame or None
         Each axis's ``eigenvalue``, ``proportion_of_trace`` and ``canonical_correlation``.
+    structure_matrix : DataFrame or None
+        By numeric feature and canonical axis, their pooled within-class correlation.
     tests : DataFrame or None
         The rows ``"wilks_lambda"`` and ``"box_m"``.
     notes : tuple of str
@@ -91,10 +104,12 @@ class ModelSummary:
     model: pd.DataFrame
     candidates: pd.DataFrame | None
     classes: pd.DataFrame
+    class_metrics: pd.DataFrame | None
     class_means: pd.DataFrame | None
     level_frequencies: pd.DataFrame | None
     confusion_matrix: pd.DataFrame | None
     canonical_axes: pd.DataFrame | None
+    structure_matrix: pd.DataFrame | None
     tests: pd.DataFrame | None
     notes: tuple[str, ...]
 
@@ -201,8 +216,8 @@ def _get_predictions(result: FitResult) -> HeldOutRecord | None:
 
 def _score_classes(
     result: FitResult, record: HeldOutRecord, classes: pd.Index
-) -> tuple[float, dict[str, np.ndarray], pd.DataFrame | None]:
-    """Return the held-out error rate, each class's rates, and the confusion matrix."""
+) -> tuple[float, dict[str, Interval], pd.DataFrame | None]:
+    """Return the held-out error rate, each class's metrics, and the confusion matrix."""
     count = result.summary.statistics.count
     labels = record.labels
     predicted = record.predicted
@@ -212,12 +227,7 @@ def _score_classes(
         weight = record.weight
     is_wrong = labels != predicted
     support = np.bincount(labels, weight, len(count))
-    false_negatives = np.bincount(labels, weight * is_wrong, len(count))
-    false_positives = np.bincount(predicted, weight * is_wrong, len(count))
-    rates = {
-        "sensitivity": 1 - false_negatives / support,
-        "specificity": 1 - false_positives / (support.sum() - support),
-    }
+    metrics = estimate_class_metrics(record, support, np.exp(result.model.discriminant.log_prior))
     table = None
     if len(count) <= MAX_CONFUSION_CLASSES:
         matrix = np.zeros((len(count), len(count)))
@@ -225,7 +235,13 @@ def _score_classes(
         table = pd.DataFrame(
             _convert_whole_numbers(matrix), classes.rename("true"), classes.rename("predicted")
         )
-    return float(np.average(is_wrong, weights=weight)), rates, table
+    return float(np.average(is_wrong, weights=weight)), metrics, table
+
+
+def _tabulate_metrics(metrics: dict[str, Interval], classes: pd.Index) -> pd.DataFrame:
+    values = np.array(list(metrics.values())).transpose(2, 0, 1).reshape(-1, len(Interval._fields))
+    index = pd.MultiIndex.from_product([classes, list(metrics)], names=["class", "metric"])
+    return pd.DataFrame(values, index, Interval._fields)
 
 
 def _tabulate_axes(result: FitResult) -> pd.DataFrame | None:
@@ -236,6 +252,31 @@ def _tabulate_axes(result: FitResult) -> pd.DataFrame | None:
         "canonical_correlation": np.sqrt(axes.eigenvalues / (1 + axes.eigenvalues)),
     }
     return pd.DataFrame(columns, axes.names) if axes.names else None
+
+
+def _tabulate_structure(result: FitResult) -> pd.DataFrame | None:
+    """Correlate features with axes under the sample scatter, even if the axes are regularised."""
+    axes = get_canonical_axes(result)
+    statistics = result.summary.statistics
+    if not axes.names:
+        return None
+    if not statistics.structure.dense:
+        raise NotApplicableError(f"{statistics.covariance_type!r} keeps no covariances")
+    active = axes.active
+    scalings = axes.scalings[active]
+    if statistics.factor is None:
+        scatter = statistics.scatter.sum(0)[np.ix_(active, active)]
+        feature_scatter = scatter.diagonal()
+        cross_scatter = scatter @ scalings
+    else:
+        rows = statistics.factor.reshape(-1, len(active))[:, active]
+        feature_scatter = np.square(rows).sum(0)
+        cross_scatter = rows.T @ (rows @ scalings)
+    axis_scatter = (scalings * cross_scatter).sum(0)
+    correlation = np.full(axes.scalings.shape, np.nan)
+    correlation[active] = cross_scatter / np.sqrt(feature_scatter)[:, None] / np.sqrt(axis_scatter)
+    table = pd.DataFrame(correlation, get_feature_index(result), axes.names)
+    return table[~result.schema.is_categorical]
 
 
 def _list_caveats(result: FitResult, has_tests: bool) -> Iterator[str]:
@@ -257,7 +298,12 @@ def _list_caveats(result: FitResult, has_tests: bool) -> Iterator[str]:
                 "to the class counts."
             )
         if not np.allclose(record.decision_log_prior, result.model.discriminant.log_prior):
-            yield "Held-out scores use the class probabilities that the model was saved with."
+            yield (
+                "Held-out decisions use the class probabilities that the model was saved with. "
+                "Their predictive values use the current ones."
+            )
+        if record.class_scores is None:
+            yield "No AUC or intervals: they were not saved with this model. Fit it again."
         if len(result.classes) > MAX_CONFUSION_CLASSES:
             yield f"No confusion matrix: there are more than {MAX_CONFUSION_CLASSES:,} classes."
     if weight := get_canonical_axes(result).shrinkage_weight:
@@ -280,13 +326,17 @@ def summarize_model(result: FitResult, title: str) -> ModelSummary:
     notes = []
     entries = _describe_model(result)
     confusion_matrix = None
+    class_metrics = None
     by_class = {
         "count": _convert_whole_numbers(result.summary.statistics.count),
         "prior": np.exp(result.model.discriminant.log_prior),
     }
     if (record := _get_predictions(result)) is not None:
-        entries["held_out_error"], rates, confusion_matrix = _score_classes(result, record, classes)
-        by_class |= rates
+        entries["held_out_error"], metrics, confusion_matrix = _score_classes(
+            result, record, classes
+        )
+        by_class |= {name: metrics[name].estimate for name in ("sensitivity", "specificity")}
+        class_metrics = _tabulate_metrics(metrics, classes)
 
     def compute_if_applicable[T](name: str, compute: Callable[[FitResult], T]) -> T | None:
         try:
@@ -302,15 +352,18 @@ def summarize_model(result: FitResult, title: str) -> ModelSummary:
     tests = {name: outcome for name, outcome in outcomes.items() if outcome is not None}
     if (criterion := compute_if_applicable("BIC", compute_bic)) is not None:
         entries |= criterion._asdict()
+    structure_matrix = compute_if_applicable("structure matrix", _tabulate_structure)
     return ModelSummary(
         title,
         pd.Series(entries, dtype=object).to_frame("value"),
         pd.DataFrame(result.model.candidates) if result.model.is_stack else None,
         pd.DataFrame(by_class, classes),
+        class_metrics,
         _tabulate_means(result, classes),
         _tabulate_levels(result, classes),
         confusion_matrix,
         _tabulate_axes(result),
+        structure_matrix,
         pd.DataFrame(tests.values(), list(tests), Significance._fields) if tests else None,
         (*notes, *_list_caveats(result, bool(tests))),
     )

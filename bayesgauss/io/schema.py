@@ -20,6 +20,7 @@ from bayesgauss.core.features import FeatureMap
 from bayesgauss.core.shrinkage import Shrinkage
 from bayesgauss.core.statistics import ClassStatistics
 from bayesgauss.data.schema import Schema
+from bayesgauss.fitting.held_out.class_scores import ClassScores
 from bayesgauss.fitting.held_out.record import HeldOutRecord
 from bayesgauss.fitting.result import FitResult, StreamState
 from bayesgauss.fitting.summaries.summary import Summary
@@ -78,8 +79,9 @@ RECORDS = {
         HeldOutRecord,
         "labels predicted log_odds weight log_prior outlier_scores outlier_quantiles "
         "temperature confusion decision_log_prior min_observed_fraction design_effect "
-        "has_predictions",
+        "has_predictions class_scores",
     ),
+    "ClassScores": _define_record(ClassScores, "auc positive_size negative_size"),
 }
 _RECORD_NAMES = {record.type: name for name, record in RECORDS.items()}
 

@@ -7,38 +7,50 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Integer
+from jaxtyping import Float, Integer
 from matplotlib.axes import Axes
 from scipy import stats
 from sklearn.metrics import RocCurveDisplay
 
-from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.data.arguments import validate_integer
 from bayesgauss.evaluation.metrics import CALIBRATION_BINS
 from bayesgauss.fitting.held_out.record import compute_log_odds
 from bayesgauss.plot import style
 from bayesgauss.plot.arguments import (
-    read_class_indices,
     read_named_models,
     select_positive_class,
     validate_series_count,
 )
+from bayesgauss.plot.predictions import Predictions, predict_labeled_rows
 
 
-@np.errstate(divide="ignore")
-def _score_test_rows(
-    model: Any, X: Any, y: Any
-) -> tuple[Float[np.ndarray, "N K"], Bool[np.ndarray, "N K"]]:
-    """Return log-probabilities, and whether each class is the row's true one."""
-    if hasattr(model, "predict_log_proba"):
-        log_proba = copy_to_host(model.predict_log_proba(X))
-    else:
-        log_proba = np.log(model.predict_proba(X))
-    labels = read_class_indices(model.classes_, y, len(log_proba))
-    return np.asarray(log_proba, float), np.equal.outer(labels, np.arange(log_proba.shape[1]))
+def _predict_models(
+    models: Any, X: Any, y: Any, sample_weight: Any, training_rows: bool | None
+) -> tuple[list[tuple[str, Any, Predictions]], str]:
+    """Return each model's legend name, classes and predictions, and a suffix for the x label.
+
+    The suffix names the source of the predictions. If the sources differ, the legend names do.
+    """
+    entries = []
+    for name, model in read_named_models(models, "predict_proba").items():
+        predictions = predict_labeled_rows(model, X, y, sample_weight, training_rows)
+        entries.append((name, model.classes_, predictions))
+    sources = {predictions.source for *_, predictions in entries}
+    if len(sources) == 1:
+        return entries, f"\n({sources.pop()})"
+    return [(f"{name} [{each.source}]", classes, each) for name, classes, each in entries], ""
 
 
-def roc_curves(models: Any, X: Any, y: Any, *, label: Any = None, ax: Axes | None = None) -> Axes:
+def roc_curves(
+    models: Any,
+    X: Any,
+    y: Any,
+    *,
+    label: Any = None,
+    sample_weight: Any = None,
+    training_rows: bool | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """Draw ROC curves of one class against the rest.
 
     One classifier gets a curve for each class in ``y``. Several get one curve each, which pools
@@ -48,9 +60,14 @@ def roc_curves(models: Any, X: Any, y: Any, *, label: Any = None, ax: Axes | Non
     ----------
     models : fitted classifier, or mapping of name to fitted classifier
     X, y
-        Held-out rows and their labels.
+        Test rows, or the training rows, which a bayesgauss classifier holds out as in
+        ``loo_proba``. The plot says which it shows.
     label : optional
         Draw only this class against the rest.
+    sample_weight : (N,), optional
+        For training rows, the weights that were passed to ``fit``. The plot counts each row once.
+    training_rows : bool, optional
+        Whether the models were fitted on these rows. By default that is detected.
     ax : Axes, optional
         By default, those of a new figure.
 
@@ -69,9 +86,8 @@ def roc_curves(models: Any, X: Any, y: Any, *, label: Any = None, ax: Axes | Non
     """
     curves: list[tuple[int, str, np.ndarray, np.ndarray]] = []  # style index, name, y_true, scores
     subject = ""
-    for name, model in read_named_models(models, "predict_proba").items():
-        log_proba, y_true = _score_test_rows(model, X, y)
-        classes = model.classes_
+    predictions, caption = _predict_models(models, X, y, sample_weight, training_rows)
+    for name, classes, (log_proba, y_true, _) in predictions:
         present = np.flatnonzero(y_true.any(0)).tolist()
         positive = select_positive_class(classes, label)
         if len(present) < 2 or positive not in [None, *present]:
@@ -97,7 +113,7 @@ def roc_curves(models: Any, X: Any, y: Any, *, label: Any = None, ax: Axes | Non
         display = RocCurveDisplay.from_predictions(is_positive, scores, ax=ax, curve_kwargs=options)
         entries.append((display.line_, f"{name} (AUC {display.roc_auc:.4f})"))
     style.draw_diagonal(ax)
-    style.label_axes(ax, "False positive rate", f"True positive rate{subject}")
+    style.label_axes(ax, f"False positive rate{caption}", f"True positive rate{subject}")
     ax.set_aspect("auto")  # so that a corner can be enlarged
     style.add_legend(ax, entries, "lower right")
     return ax
@@ -129,6 +145,8 @@ def reliability(
     *,
     bins: int = CALIBRATION_BINS,
     min_rows: int = 10,
+    sample_weight: Any = None,
+    training_rows: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw how often the predicted class is right against the probability that it was given.
@@ -140,11 +158,16 @@ def reliability(
     ----------
     models : fitted classifier, or mapping of name to fitted classifier
     X, y
-        Held-out rows and their labels.
+        Test rows, or the training rows, which a bayesgauss classifier holds out as in
+        ``loo_proba``. The plot says which it shows.
     bins : int
         Bins of equal width between 0 and 1.
     min_rows : int
         Neighbouring bins are joined until each has this many rows.
+    sample_weight : (N,), optional
+        For training rows, the weights that were passed to ``fit``. The plot counts each row once.
+    training_rows : bool, optional
+        Whether the models were fitted on these rows. By default that is detected.
     ax : Axes, optional
         By default, those of a new figure.
 
@@ -164,8 +187,8 @@ def reliability(
     validate_integer("bins", bins, 1)
     validate_integer("min_rows", min_rows, 1)
     tables = {}
-    for name, model in read_named_models(models, "predict_proba").items():
-        log_proba, y_true = _score_test_rows(model, X, y)
+    predictions, caption = _predict_models(models, X, y, sample_weight, training_rows)
+    for name, _, (log_proba, y_true, _) in predictions:
         confidence = np.exp(log_proba.max(1))
         is_correct = y_true[np.arange(len(y_true)), log_proba.argmax(1)]
         rows = pd.DataFrame({"confidence": confidence, "is_correct": is_correct})
@@ -189,6 +212,8 @@ def reliability(
     entries.append((style.draw_diagonal(ax), "Perfect calibration"))
     min_confidence = min(table.confidence.min() for table in tables.values())
     ax.set(xlim=(min(0.5, min_confidence) - 0.03, 1.03), ylim=(-0.03, 1.05))
-    style.label_axes(ax, "Probability of the predicted class", "Fraction predicted correctly")
+    style.label_axes(
+        ax, f"Probability of the predicted class{caption}", "Fraction predicted correctly"
+    )
     style.add_legend(ax, entries, "lower right")
     return ax

@@ -26,7 +26,15 @@ _METRIC_TITLES = {
     "error": "Error rate",
     "brier": "Brier score",
     "calibration_error": "Calibration error",
+    "balanced_accuracy": "Balanced accuracy",
+    "auc": "AUC",
+    "log_evidence": "Log evidence (nats)",
+    "disagrees_with_ml": "Fraction of labels that differ from ML's",
+    "disagrees_with_reference": "Fraction of labels that differ from the reference's",
 }
+_LOSSES = ("log_loss", "error", "brier", "calibration_error")
+_GAINS = ("balanced_accuracy", "auc", "log_evidence")
+_BASELINE_TITLES = {"": "", "ml": " minus ML", "reference": " minus reference"}
 _LOG_SCALE_RATIO = 20
 
 
@@ -162,8 +170,18 @@ def learning_curves(
     return ax
 
 
+def _describe_metric(score: str, baseline: str, has_error: bool) -> str:
+    title = _METRIC_TITLES[score] + _BASELINE_TITLES[baseline] + " ± 1 standard error" * has_error
+    separator = ";\n" if baseline else "; "
+    if score in _LOSSES:
+        return f"{title}{separator}lower is better"
+    return f"{title}{separator}higher is better" if score in _GAINS else title
+
+
 def comparison(table: pd.DataFrame, ax: Axes | None = None, *, metric: str = "log_loss") -> Axes:
     """Draw one column of a comparison, with bars of one standard error.
+
+    The right margin gives each row's value and how it was held out.
 
     Parameters
     ----------
@@ -171,7 +189,8 @@ def comparison(table: pd.DataFrame, ax: Axes | None = None, *, metric: str = "lo
         What ``bayesgauss.compare`` returned, or some of its rows.
     ax : Axes, optional
         By default, those of a new figure.
-    metric : {"log_loss", "error", "brier", "calibration_error"}
+    metric : str
+        Any score or paired difference in ``table``, such as ``"auc"`` or ``"error_minus_ml"``.
 
     Returns
     -------
@@ -186,35 +205,49 @@ def comparison(table: pd.DataFrame, ax: Axes | None = None, *, metric: str = "lo
     >>> bg.plot.comparison(table, metric="error").get_xlabel()
     'Error rate ± 1 standard error; lower is better'
     """
-    if metric not in _METRIC_TITLES:
-        raise ValueError(f"metric is {metric!r}. Choose one of {list(_METRIC_TITLES)}.")
-    columns = [metric, f"{metric}_se"]
+    score, _, baseline = str(metric).partition("_minus_")
+    if score not in _METRIC_TITLES or baseline not in _BASELINE_TITLES:
+        raise ValueError(
+            f"metric is {metric!r}. Choose one of {list(_METRIC_TITLES)}, or a paired difference "
+            "such as 'error_minus_ml'."
+        )
+    has_error = score != "log_evidence" and not score.startswith("disagrees")
+    columns = [metric, f"{metric}_se"] if has_error else [metric]
     if not isinstance(table, pd.DataFrame) or table.empty or not set(columns) <= set(table):
         raise ValueError(
             f"table needs at least one row, and the columns {columns}. Pass what "
             "bayesgauss.compare returned."
         )
-    value, error = table[columns].to_numpy(float).T
+    value, error = table.reindex(columns=[metric, f"{metric}_se"]).to_numpy(float).T
     keys = table.index.to_frame(index=False).fillna("").astype(str)
     groups = keys.iloc[:, 0]
     methods = pd.factorize(keys.iloc[:, -1])[0]
     starts_group = (groups != groups.shift()).to_numpy() & (keys.shape[1] > 1)
     position = np.arange(len(table)) + 0.6 * starts_group.cumsum()
 
-    ax = style.ensure_axes(ax, (6.4, 1.2 + 0.24 * position[-1]))
+    ax = style.ensure_axes(ax, (7.2, 1.2 + 0.24 * position[-1]))
     finite = np.isfinite(value)
     for method in np.unique(methods[finite]):
         rows = finite & (methods == method)
         point_style = style.get_point_style(method)
         ax.errorbar(value[rows], position[rows], xerr=error[rows], ls="", **point_style)
-    _set_score_scale(ax, "x", value)
+    if baseline:
+        ax.axvline(0, color="0.4", ls=":", lw=1)
+    elif score not in _GAINS:
+        _set_score_scale(ax, "x", value)
 
     names = [", ".join(filter(None, key)) for key in keys.to_numpy()]
     ax.set_yticks(position, names, **style.PLAIN_TEXT)
     ax.set_ylim(position[-1] + 0.8, position[0] - 0.8)
     value_axis = ax.secondary_yaxis("right")
-    value_axis.set_yticks(position, [f"{each:.3g}" for each in value])
+    texts = [f"{each:.{6 if score == 'log_evidence' else 3}g}" for each in value]
+    texts = np.where(finite, texts, "n/a").tolist()
+    if "held_out" in table and score != "log_evidence":  # the evidence is of all training rows
+        texts = [
+            f"{text} ({scheme})" for text, scheme in zip(texts, table["held_out"], strict=True)
+        ]
+    value_axis.set_yticks(position, texts, **style.PLAIN_TEXT)
     value_axis.tick_params(length=0)
     ax.grid(axis="y", color="0.92")
-    ax.set_xlabel(f"{_METRIC_TITLES[metric]} ± 1 standard error; lower is better")
+    ax.set_xlabel(_describe_metric(score, baseline, has_error))
     return ax

@@ -219,3 +219,32 @@ def test_compare_imports_nothing_heavy():
         "print(sorted({'jax', 'matplotlib', 'numpyro', 'xarray'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("reference", [("tied", "predictive"), ("other", "diag")])
+def test_paired_differences_subtract_the_reference_row(reference):
+    extra = {"diag": bg.GaussianClassifier("diag")}
+    table = bg.compare(X, y, covariance_types=["full", "tied"], extra=extra, reference=reference)
+    model = extra["diag"] if reference[0] == "other" else bg.BayesianGaussianClassifier("tied")
+    baseline = model.fit(X, y).loo_proba(X, y)
+    proba = bg.GaussianClassifier().fit(X, y).loo_proba(X, y)
+    difference = pd.Series(np.log(baseline / proba)[np.arange(len(y)), y])
+    row = table.loc["full", "ML"]
+    assert row["log_loss_minus_reference"] == pytest.approx(difference.mean())
+    assert row["log_loss_minus_reference_se"] == pytest.approx(difference.sem())
+    assert row["disagrees_with_reference"] == np.mean(proba.argmax(1) != baseline.argmax(1))
+    assert_same(table["auc_minus_reference"], table["auc"] - table.loc[reference, "auc"])
+    assert not any("_ml" in column for column in table)
+
+
+def test_reference_without_probabilities_pairs_only_decisions():
+    extra = {"ridge": RidgeClassifier()}
+    table = bg.compare(X, y, covariance_types=["tied"], extra=extra, reference=("other", "ridge"))
+    assert table["error_minus_reference"].notna().all()
+    assert table["log_loss_minus_reference"].isna().all()
+
+
+@pytest.mark.parametrize("reference", ["ML", ("auto", "stack"), ("diag", "ML")])
+def test_unknown_reference_lists_the_rows(reference):
+    with pytest.raises(ValueError, match=r"reference is .*\('tied', 'calibrated'\)"):
+        bg.compare(X, y, covariance_types=["tied"], reference=reference)

@@ -124,7 +124,7 @@ def test_labels_and_names_stay_text_in_html():
         assert text in str(summary)
         assert text not in markup
         assert text.replace("<", "&lt;").replace(">", "&gt;") in markup
-    assert markup.count("<table") == len(summary.tables) == 7
+    assert markup.count("<table") == len(summary.tables) == 9
 
 
 @pytest.mark.parametrize("model", [bg.BayesianGaussianClassifier(), bg.AutoGaussianClassifier()])

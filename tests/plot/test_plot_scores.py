@@ -148,6 +148,83 @@ def test_bad_arguments_draw_nothing(models, ax, function, arguments, message):
     assert not ax.has_data()
 
 
+@pytest.mark.parametrize(
+    "metric",
+    ["auc", "balanced_accuracy", "log_evidence", "disagrees_with_reference", "auc_minus_reference"],
+)
+def test_comparison_draws_any_metric_and_names_each_scheme(metric, ax):
+    extra = {"$x$": GaussianNB()}
+    table = bg.compare(X, y, covariance_types=["diag"], extra=extra, reference=("other", "$x$"))
+    bg.plot.comparison(table, ax, metric=metric)
+    ax.figure.savefig(io.StringIO(), format="svg")
+    values = [point.get_xdata()[0] for point, *_ in ax.containers]
+    assert values == table[metric].dropna().tolist()
+    assert ax.get_xlim()[0] <= min(values) <= max(values) <= ax.get_xlim()[1]
+    assert "lower is better" not in ax.get_xlabel()
+    if metric != "log_evidence":
+        schemes = [tick.get_text().split()[1] for tick in ax.child_axes[0].get_yticklabels()]
+        assert schemes == ["(leave-one-out)"] * 4 + ["(10-fold)"]
+
+
+@pytest.mark.parametrize(
+    ("options", "scheme"),
+    [
+        ({}, "leave-one-out"),
+        ({"groups": np.arange(80) // 4}, "5-fold by group"),
+        ({"sample_weight": 1 + np.arange(80) % 3}, "leave-one-out"),
+    ],
+)
+def test_roc_holds_out_training_rows(options, scheme, ax, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(80, 12))
+    labels = np.arange(80) // 40
+    bg.save(bg.GaussianClassifier().fit(rows, labels, **options), tmp_path / "model.bg")
+    model = bg.load(tmp_path / "model.bg")
+    weight = options.get("sample_weight")
+    bg.plot.roc_curves(model, rows, labels, sample_weight=weight, ax=ax)
+    expected = model.loo_proba(rows, labels, sample_weight=weight)[:, 1]
+    assert_roc(ax.lines[0], labels, expected)
+    fitted = model.predict_proba(rows)[:, 1]
+    assert roc_auc_score(labels, expected) < 0.7 < 0.9 < roc_auc_score(labels, fitted)
+    assert f"training rows, held out: {scheme}" in ax.get_xlabel()
+
+
+def test_reliability_holds_out_training_rows(ax):
+    model = bg.BayesianGaussianClassifier().fit(X, y)
+    bg.plot.reliability(model, X, y, min_rows=1, ax=ax)
+    proba = model.loo_proba(X, y)
+    accuracy, confidence = calibration_curve(
+        proba.argmax(1) == codes, proba.max(1), n_bins=10, strategy="uniform"
+    )
+    np.testing.assert_allclose(ax.lines[0].get_data(), [confidence, accuracy])
+    assert "leave-one-out" in ax.get_xlabel()
+
+
+@pytest.mark.parametrize(
+    ("selection", "training_rows", "source"),
+    [
+        (slice(1, None, 2), None, "(test rows)"),
+        (slice(0, None, 4), None, "(may include training rows, not held out)"),
+        (slice(0, None, 2), False, "(test rows)"),
+    ],
+)
+def test_other_rows_get_plain_predictions(selection, training_rows, source, ax):
+    rows = X + np.random.default_rng(0).normal(0, 0.01, X.shape)
+    model = bg.GaussianClassifier().fit(rows[::2], y[::2])
+    rows = rows[selection]
+    bg.plot.roc_curves(model, rows, y[selection], label="c", training_rows=training_rows, ax=ax)
+    assert_roc(ax.lines[0], y[selection] == "c", model.predict_proba(rows)[:, 2])
+    assert ax.get_xlabel().endswith(source)
+
+
+def test_legend_names_the_sources_if_they_differ(models, ax):
+    named = {"$x$": bg.GaussianClassifier().fit(X, y), "<b>": models["_naive"]}
+    bg.plot.reliability(named, X, y, ax=ax)
+    assert get_legend_texts(ax)[:2] == [
+        "$x$ [training rows, held out: leave-one-out]",
+        "<b> [rows as given, not held out]",
+    ]
+
+
 def test_comparison_raises_for_another_table(ax):
     with pytest.raises(ValueError, match=r"Pass what bayesgauss\.compare returned"):
         bg.plot.comparison(pd.DataFrame({"log_loss": [1.0]}), ax)

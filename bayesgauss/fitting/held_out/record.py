@@ -14,6 +14,11 @@ from scipy.special import ndtr, ndtri
 from bayesgauss.backend import Array, get_backend
 from bayesgauss.core.scoring import compute_probabilities
 from bayesgauss.fitting.held_out.calibration import fit_temperature
+from bayesgauss.fitting.held_out.class_scores import (
+    ClassScores,
+    compute_class_scores,
+    pool_class_scores,
+)
 from bayesgauss.fitting.held_out.scores import MAX_ROW_COUNT, HeldOut
 from bayesgauss.fitting.summaries.sample import compute_design_effect
 from bayesgauss.model.model import Model
@@ -36,6 +41,7 @@ class HeldOutRecord(NamedTuple):
     min_observed_fraction: float = 0.0  # a row with fewer observed values is unlike these
     design_effect: float = 1.0  # how many of these rows are worth one independent row
     has_predictions: bool = True  # False if only the outlier scores apply to the model
+    class_scores: ClassScores | None = None  # None in older files
 
 
 def compute_log_odds(logits: Float[Array, "K N"]) -> Float[Array, "K N"]:
@@ -75,10 +81,12 @@ def record_held_out(model: Model, held_out: HeldOut) -> HeldOutRecord:
         confusion /= confusion.sum(1, keepdims=True)
     outlier_scores = held_out.score_member(model.members[0], indices, "outlier_score").ravel()
     outlier_scores, quantiles = _rank_outlier_scores(outlier_scores, weight)
-    log_odds = compute_log_odds(scores + log_prior[:, None])[labels, np.arange(len(labels))]
+    class_log_odds = compute_log_odds(scores + log_prior[:, None])
+    log_odds = class_log_odds[labels, np.arange(len(labels))]
     order = np.argsort(log_odds)
     decision_log_prior = model.discriminant.log_prior
     scored = held_out.select_rows(indices)._replace(weight=weight)
+    sample = held_out.sample
     return HeldOutRecord(
         labels=labels[order],
         predicted=(scores + decision_log_prior[:, None]).argmax(0)[order],
@@ -92,6 +100,9 @@ def record_held_out(model: Model, held_out: HeldOut) -> HeldOutRecord:
         confusion=confusion,
         min_observed_fraction=float(rows.observed_fraction.min(initial=1)),
         design_effect=compute_design_effect(np.argsort(order)[:, None], scored),
+        class_scores=compute_class_scores(
+            class_log_odds, scored, sample.independent_count[indices], sample.class_weight
+        ),
     )
 
 
@@ -138,6 +149,11 @@ def pool_records(earlier: HeldOutRecord, later: HeldOutRecord, discount: float) 
     order, weight = sort_together("outlier_scores", list(map(_recover_outlier_weight, records)))
     scores, quantiles = _rank_outlier_scores(concatenate_field("outlier_scores")[order], weight)
     order, weight = sort_together("log_odds", [earlier.weight, later.weight])
+    class_scores = None
+    if earlier.class_scores is not None and later.class_scores is not None:
+        parts = [earlier.class_scores, later.class_scores]
+        kept_fraction = len(order) / (len(earlier.labels) + len(later.labels))
+        class_scores = pool_class_scores(parts, class_weight, kept_fraction)
     log_temperature = np.log([earlier.temperature, later.temperature])
     return later._replace(
         **{name: concatenate_field(name)[order] for name in ("labels", "predicted", "log_odds")},
@@ -146,4 +162,5 @@ def pool_records(earlier: HeldOutRecord, later: HeldOutRecord, discount: float) 
         outlier_quantiles=quantiles,
         temperature=float(np.exp(np.average(log_temperature, weights=class_weight.sum(1)))),
         confusion=confusion,
+        class_scores=class_scores,
     )
