@@ -240,7 +240,7 @@ def comparison(table: pd.DataFrame, ax: Axes | None = None, *, metric: str = "lo
     ax.set_yticks(position, names, **style.PLAIN_TEXT)
     ax.set_ylim(position[-1] + 0.8, position[0] - 0.8)
     value_axis = ax.secondary_yaxis("right")
-    texts = [f"{each:.{6 if score == 'log_evidence' else 3}g}" for each in value]
+    texts = [f"{each:.{5 if score in _GAINS else 3}g}" for each in value]
     texts = np.where(finite, texts, "n/a").tolist()
     if "held_out" in table and score != "log_evidence":  # the evidence is of all training rows
         texts = [
