@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Integer
-from scipy.special import softmax
+from scipy.special import chdtri, softmax
 
 from bayesgauss.backend.compilation import copy_to_host
 from bayesgauss.data.schema import Table
@@ -20,7 +20,7 @@ from bayesgauss.fitting.held_out.record import HeldOutRecord
 from bayesgauss.fitting.result import FitResult
 from bayesgauss.model.prediction import predict_rows
 
-_CHANCE_STATISTIC = 4.0  # about the 95th percentile of χ²(1)
+_SIGNIFICANCE_LEVEL = 0.01  # of the test that the held-out scores are better than chance
 
 
 def _read_subjects(groups: Any, row_count: int) -> tuple[Integer[np.ndarray, " N"], pd.Index]:
@@ -53,7 +53,8 @@ def _estimate_signal_fraction(record: HeldOutRecord) -> float:
     # For calibrated probabilities, this is Pearson's χ² between the features and the labels.
     row_count = record.weight.sum() / record.design_effect
     statistic = row_count * (np.nansum(np.diag(record.confusion)) - 1)
-    return 1 - _CHANCE_STATISTIC / max(statistic, _CHANCE_STATISTIC)
+    critical_value = chdtri(max(len(record.confusion) - 1, 1), _SIGNIFICANCE_LEVEL)
+    return 1 - critical_value / max(statistic, critical_value)
 
 
 def _count_effective_rows(
