@@ -37,22 +37,17 @@ def _estimate_proportion(proportion: _ByClass, size: _ByClass) -> Interval:
     return Interval(proportion, lower, 1 - compute_lower_limit((1 - proportion) * size))
 
 
-def _compute_lower_ratio(numerator: Interval, denominator: Interval) -> _ByClass:
-    """Return a ratio's lower limit by MOVER-R (Donner and Zou, 2012), which allows zero counts."""
-    product = numerator.estimate * denominator.estimate
-    top = numerator.lower * (2 * numerator.estimate - numerator.lower)
-    bottom = denominator.upper * (2 * denominator.estimate - denominator.upper)
-    return np.where(top == 0, 0, top / (product + np.sqrt(product**2 - top * bottom)))
-
-
 def _estimate_predictive_value(
     prior: _ByClass, true_rate: Interval, false_rate: Interval
 ) -> Interval:
-    """Apply Bayes' rule to the likelihood ratio ``true_rate / false_rate`` and to its limits."""
+    """Apply Bayes' rule to the likelihood ratio ``true_rate / false_rate`` and to its limits.
+
+    The limits pair the rates' extremes, since held-out errors are correlated between classes.
+    """
     ratios = (
         true_rate.estimate / false_rate.estimate,
-        _compute_lower_ratio(true_rate, false_rate),
-        1 / _compute_lower_ratio(false_rate, true_rate),
+        true_rate.lower / false_rate.upper,
+        true_rate.upper / false_rate.lower,
     )
     return Interval(*(prior / (prior + (1 - prior) / ratio) for ratio in ratios))
 
