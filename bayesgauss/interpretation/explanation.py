@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -108,7 +108,7 @@ def explain(
             standard_error = np.zeros(shape)
         else:
             contribution, standard_error = explainer.sample_orders(values, n_permutations, rng)
-        baseline = explainer.predict_masked(values, explainer.is_constant[None])[:, 0]
+        baseline = explainer.predict_baseline(values)
     contribution[np.isnan(values)] = 0  # enumeration can leave a rounding error
     dimensions = ("row", "feature", "class")
     rows = X.index.to_flat_index() if hasattr(X, "iloc") else np.arange(len(values))
@@ -133,12 +133,6 @@ def _validate_operation_count(operation_count: float, parameter: str) -> None:
         )
 
 
-def _group_by_pattern(is_observed: Bool[np.ndarray, "N D"]) -> Iterator[Integer[np.ndarray, " n"]]:
-    """Yield the indices of the rows that have each pattern of missing values."""
-    _, pattern = np.unique(np.packbits(is_observed, axis=1), axis=0, return_inverse=True)
-    yield from np.split(np.argsort(pattern), np.bincount(pattern).cumsum())[:-1]
-
-
 class _Explainer:
     """Averages increments of the log-probability over subsets or orders of ``columns``."""
 
@@ -146,6 +140,7 @@ class _Explainer:
         self.model = model if model.dtype == "float64" else model.copy_with(dtype="float64")
         self.schema = schema
         self.members = get_members(self.model.discriminant)
+        self.has_imputed_indicators = any(map(has_imputed_indicators, self.members))
         self.class_count = len(model.class_weight)
         # A constant column is never masked, and so contributes exactly zero.
         self.is_constant = np.ones(schema.feature_count, bool)
@@ -154,6 +149,29 @@ class _Explainer:
         for column, levels in schema.levels.items():
             self.is_constant[column] = len(levels) < 2
         self.columns = np.flatnonzero(~self.is_constant)
+
+    @cached_property
+    def _predict_prefixes(self) -> _PrefixPredictor:
+        if self.has_imputed_indicators:
+            return self._predict_masked_prefixes
+        return PrefixScorer(self.model.discriminant).predict_log_proba
+
+    def _split_by_pattern(self, is_observed: Bool[np.ndarray, "N D"]) -> list[np.ndarray]:
+        """Return blocks of row indices, each with one pattern of missing values."""
+        _, pattern = np.unique(np.packbits(is_observed, axis=1), axis=0, return_inverse=True)
+        groups = np.split(np.argsort(pattern), np.bincount(pattern).cumsum())
+        # Four times the usual block size, since each block repeats the factorisations.
+        row_size = max(member.mean.size for member in self.members) // 4 + 1
+        return [rows[block] for rows in groups for block in split_rows(len(rows), row_size)]
+
+    def predict_baseline(self, X: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N K"]:
+        """Score the constant columns alone. Masking the others would factorise for each row."""
+        is_visible = self.is_constant & ~np.isnan(X)
+        baseline = np.empty((len(X), self.class_count))
+        for rows in self._split_by_pattern(is_visible):
+            columns = np.flatnonzero(is_visible[rows[0]])
+            baseline[rows] = self._predict_prefixes(X[rows], columns)[:, -1]
+        return baseline
 
     def _center_classes(self, log_proba: Float[np.ndarray, "*B K"]) -> Float[np.ndarray, "*B K"]:
         """Subtract the mean over the classes. A class with a prior of zero gets zero.
@@ -225,22 +243,16 @@ class _Explainer:
         self, X: Float[np.ndarray, "N D"], permutation_count: int, rng: np.random.Generator
     ) -> tuple[Float[np.ndarray, "N D K"], Float[np.ndarray, "N D K"]]:
         """Return the contributions and their standard errors."""
-        row_size = max(member.mean.size for member in self.members) // 4 + 1
-        blocks = [
-            rows[block]
-            for rows in _group_by_pattern(~np.isnan(X))
-            for block in split_rows(len(rows), row_size)
-        ]
+        blocks = self._split_by_pattern(~np.isnan(X))
         operation_count = self._count_prefix_operations(len(X), len(blocks))
         _validate_operation_count(permutation_count * operation_count, "n_permutations")
         # The same seed for each block gives every row the same orders.
         average = partial(self._average_increments, permutation_count // 2, rng.integers(2**31))
         estimates = np.zeros((2, *X.shape, self.class_count))
         is_accurate = np.zeros(len(X), bool)
-        if not any(map(has_imputed_indicators, self.members)):
-            scorer = PrefixScorer(self.model.discriminant)
+        if not self.has_imputed_indicators:
             for rows in track_progress(blocks, "Explanations"):
-                estimates[:, rows] = average(scorer.predict_log_proba, X[rows])
+                estimates[:, rows] = average(self._predict_prefixes, X[rows])
             is_accurate = self._check_totals(X, estimates[0])
         # Outliers overflow or cancel in the factorised form, but not in the prediction's.
         subset_count = int((~is_accurate).sum()) * permutation_count * (X.shape[1] + 1)
@@ -254,8 +266,8 @@ class _Explainer:
         self, X: Float[np.ndarray, "N D"], contribution: Float[np.ndarray, "N D K"]
     ) -> Bool[np.ndarray, " N"]:
         """Return whether each row's contributions sum to its prediction less the baseline."""
-        is_visible = np.stack([self.is_constant, np.ones_like(self.is_constant)])
-        expected = np.diff(self._center_classes(self.predict_masked(X, is_visible)), axis=1)[:, 0]
+        log_proba = self.predict_masked(X, np.ones((1, X.shape[1]), bool))[:, 0]
+        expected = self._center_classes(log_proba - self.predict_baseline(X))
         error = np.abs(contribution.sum(1) - expected).max(1)
         return error <= 1e-6 * (1 + np.abs(expected).max(1))
 

@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 import bayesgauss as bg
 from bayesgauss.interpretation import explanation
 from bayesgauss.interpretation.prefixes import PrefixScorer
+from bayesgauss.model.prediction import predict_rows
 
 CLASSIFIERS = {
     "ml": bg.GaussianClassifier,
@@ -119,6 +120,19 @@ def test_prefix_scores_match_masking_in_low_rank_form():
     model = bg.BayesianGaussianClassifier().fit(X, y)
     assert model.fit_result_.model.discriminant.correction is not None
     assert_prefixes_match_masking(model, X[:2], np.random.default_rng(0).permutation(300)[:140])
+
+
+def test_permutations_mask_no_columns_for_ordinary_rows(wine, monkeypatch):
+    """Each masked row has its own factorisation, which takes seconds with many features."""
+    tables = []
+
+    def record_table(model, table, *arguments):
+        tables.append(table.values)
+        return predict_rows(model, table, *arguments)
+
+    monkeypatch.setattr(explanation, "predict_rows", record_table)
+    bg.explain(bg.BayesianGaussianClassifier().fit(*wine), wine[0])
+    np.testing.assert_array_equal(np.concatenate(tables), wine[0])
 
 
 @METHODS
