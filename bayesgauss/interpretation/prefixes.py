@@ -33,7 +33,7 @@ def find_source_columns(member: Discriminant) -> Integer[np.ndarray, " F"]:
 
 def has_imputed_indicators(member: Discriminant) -> bool:
     """Return whether a missing level is imputed, so that a prefix is not a marginal."""
-    frequency = member.features and member.features.level_frequency
+    frequency = None if member.features is None else member.features.level_frequency
     return frequency is not None and not np.isnan(frequency).all()
 
 
