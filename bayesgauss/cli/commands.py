@@ -36,8 +36,8 @@ _SHORT_TITLES = {
 
 
 def run_compare(arguments: Namespace) -> None:
-    _validate_outputs([arguments.output, arguments.plot], [arguments.data, arguments.test])
-    X, y, groups, categorical = _read_training_set(arguments)
+    validate_outputs([arguments.output, arguments.plot], [arguments.data, arguments.test])
+    X, y, groups, categorical = read_training_set(arguments)
     options: dict[str, Any] = {"cv": arguments.cv, "groups": groups, "auto": arguments.auto}
     options["isolated_values"] = arguments.isolated_values or "missing"
     if arguments.covariance_type:
@@ -69,12 +69,12 @@ def run_compare(arguments: Namespace) -> None:
 
 
 def run_fit(arguments: Namespace) -> None:
-    _validate_outputs([arguments.output], [arguments.data])
+    validate_outputs([arguments.output], [arguments.data])
     bg.save(_fit_classifier(arguments), arguments.output)
 
 
 def run_summary(arguments: Namespace) -> None:
-    _validate_outputs([arguments.output], [arguments.data])
+    validate_outputs([arguments.output], [arguments.data])
     if arguments.label is not None:
         model = _fit_classifier(arguments)
     else:
@@ -90,7 +90,7 @@ def run_summary(arguments: Namespace) -> None:
 
 
 def run_predict(arguments: Namespace) -> None:
-    _validate_outputs([arguments.output], [arguments.model, arguments.data])
+    validate_outputs([arguments.output], [arguments.model, arguments.data])
     model = bg.load(arguments.model)
     schema = get_fit_result(model).schema
     groups = [] if arguments.groups is None else [arguments.groups]
@@ -191,7 +191,7 @@ def _collect_subjects(
 
 
 def _fit_classifier(arguments: Namespace) -> Any:
-    X, y, groups, categorical = _read_training_set(arguments)
+    X, y, groups, categorical = read_training_set(arguments)
     model = {
         "ml": bg.GaussianClassifier(),
         "mode": bg.BayesianGaussianClassifier(point_estimate=True),
@@ -255,7 +255,7 @@ def _open_reader(
     return TableReader(path, expected_names, ReadOptions(**options))
 
 
-def _read_training_set(arguments: Namespace) -> tuple[pd.DataFrame, np.ndarray, Any, list[str]]:
+def read_training_set(arguments: Namespace) -> tuple[pd.DataFrame, np.ndarray, Any, list[str]]:
     """Return X, y, any groups, and the names of the categorical columns."""
     reader = _open_reader(arguments.data, [arguments.label, *arguments.features], arguments)
     ignored = [*arguments.id, *arguments.ignore]
@@ -271,7 +271,7 @@ def _read_training_set(arguments: Namespace) -> tuple[pd.DataFrame, np.ndarray, 
     return X, y, groups, categorical
 
 
-def _validate_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+def validate_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
     """Raise ValueError for an output that cannot be written or would overwrite another file."""
     used_paths = [path for path in inputs if path]
     for output in filter(None, outputs):

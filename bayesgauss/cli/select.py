@@ -7,14 +7,14 @@ import pandas as pd
 import pyarrow as pa
 
 import bayesgauss as bg
-from bayesgauss.cli.commands import _read_training_set, _validate_outputs
+from bayesgauss.cli.commands import read_training_set, validate_outputs
 from bayesgauss.io.atomic import open_atomic
 from bayesgauss.io.writer import write_csv
 
 
 def run_select(arguments: Namespace) -> None:
-    _validate_outputs([arguments.output], [arguments.data])
-    X, y, groups, categorical = _read_training_set(arguments)
+    validate_outputs([arguments.output], [arguments.data])
+    X, y, groups, categorical = read_training_set(arguments)
     if arguments.n_features and arguments.n_features > X.shape[1]:
         raise ValueError(
             f"--n-features is {arguments.n_features}, but {arguments.data} has {X.shape[1]} "
