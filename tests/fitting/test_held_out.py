@@ -80,6 +80,7 @@ def test_self_reported_scores_are_at_chance_on_noise(classifier, shape):
         model = classifier().fit(X, y)
         records.append(
             {
+                "chance": 1 - np.bincount(y).max() / len(y),  # what the class priors alone report
                 "summary": model.summary().model.loc["held_out_error", "value"],
                 "loo": np.mean(model.loo_proba(X, y).argmax(1) != y),
                 "loss": log_loss(y_new, model.predict_proba(X_new)),
@@ -87,7 +88,7 @@ def test_self_reported_scores_are_at_chance_on_noise(classifier, shape):
             }
         )
     mean, error = pd.DataFrame(records).mean(), np.sqrt(2 / 9 / (4 * shape[0]))
-    assert min(mean["summary"], mean["loo"]) > 2 / 3 - 3 * error
+    assert min(mean["summary"], mean["loo"]) > mean["chance"] - 2 * error
     assert mean["loss"] < np.log(3) + 0.03
     assert mean["coverage"] == pytest.approx(0.9, abs=0.04)
 
