@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Real
 
 from bayesgauss.data.rows import LabeledRows, select_rows
 from bayesgauss.fitting.summaries.sample import compute_design_effect
@@ -20,7 +20,7 @@ class ClassScores(NamedTuple):
 
 
 def _compute_effective_size(
-    ranks: Float[np.ndarray, " n"], rows: LabeledRows, repeat_count: Float[np.ndarray, " n"]
+    ranks: Real[np.ndarray, " n"], rows: LabeledRows, repeat_count: Float[np.ndarray, " n"]
 ) -> float:
     """Return the number of independent rows that would estimate a rate as precisely.
 
