@@ -32,7 +32,11 @@ def create_discriminant_group(discriminant: Discriminant) -> xr.Dataset:
     return xr.Dataset(variables, attrs={"fields": json.dumps(others)})
 
 
-def read_discriminant(group: xr.Dataset) -> Discriminant:
+def read_discriminant(posterior: xr.DataTree) -> Discriminant | None:
+    """Return the fitted discriminant, or None if the draws are of another model."""
+    if "discriminant" not in posterior.children:
+        return None
+    group = posterior["discriminant"].to_dataset()
     fields: dict[Any, Any] = json.loads(group.attrs["fields"])
     fields |= {name: variable.values for name, variable in group.items()}
     if "level_counts" in fields:

@@ -205,12 +205,11 @@ def _read_posterior(posterior: xr.DataTree, X: ArrayLike) -> _Inputs:
 
 def _attach_predictions(inputs: _Inputs, posterior: xr.DataTree) -> _Inputs:
     """Add ``predict_proba``, if the draws are of a classifier's own model, with all classes."""
-    if "discriminant" not in posterior.children:
+    if (discriminant := read_discriminant(posterior)) is None:
         return inputs
-    group = posterior["discriminant"].to_dataset()
-    if not np.array_equal(group["fitted_class"].values, inputs.coords["class"]):
+    classes = posterior["discriminant"].coords["fitted_class"].values
+    if not np.array_equal(classes, inputs.coords["class"]):
         return inputs
-    discriminant = read_discriminant(group.drop_vars("fitted_class"))
     proba = predict_proba(discriminant, inputs.values)
     return inputs._replace(proba=proba, is_calibrated=bool(discriminant.temperature != 1))
 

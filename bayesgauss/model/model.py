@@ -98,7 +98,7 @@ class Model:
     @cached_property
     @np.errstate(all="ignore")
     def marginal_operand(self) -> Operand:
-        """The scorer for rows with missing values, on which one member too repays an expansion."""
+        """The scorer for rows with missing values, where an expansion speeds up one member too."""
         return self.operand if self.is_stack else Operand(optimize_scorer(self.scorer))
 
     @cached_property

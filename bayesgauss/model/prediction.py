@@ -33,7 +33,7 @@ from bayesgauss.model.member import Member
 from bayesgauss.model.model import Model
 
 MAX_COMPILED_FEATURES = 72  # with more, BLAS is faster than XLA's fused loops
-_CHUNK_ELEMENT_COUNT = 2**18  # repays the many NumPy calls of a stack, or of an elimination
+_CHUNK_ELEMENT_COUNT = 2**18  # amortises the many NumPy calls of a stack, or of an elimination
 _SAMPLE_ROW_COUNT = 64  # if these have a missing value, incomplete rows skip the fast path
 _FAST = ScoringOptions()
 _OVERFLOW_SAFE = ScoringOptions(True)

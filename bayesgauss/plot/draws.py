@@ -100,8 +100,6 @@ def summarize_posterior_draws(
     """Return a variable of ``uncertainty(posterior, X)`` on the grid."""
     scorer = PosteriorScorer(_marginalize_posterior(plane, posterior, max_count))
     calibrated = None
-    if "discriminant" in posterior.children:
-        fitted = read_discriminant(posterior["discriminant"].to_dataset().drop_vars("fitted_class"))
-        if fitted.temperature != 1:
-            calibrated = select_columns(fitted, plane.pair)
+    if (fitted := read_discriminant(posterior)) is not None and fitted.temperature != 1:
+        calibrated = select_columns(fitted, plane.pair)
     return _summarize_grid(plane, scorer, plane.grid.reshape(-1, 2), calibrated, quantity)
